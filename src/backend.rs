@@ -1,0 +1,296 @@
+//! What an op needs from a device, and how one generic op reaches all of them.
+
+use std::borrow::Cow;
+use std::fmt::{Debug, Display};
+use std::ops::Deref;
+
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, DType, Error, Layout, Result, Shape, Storage, Tensor};
+
+use crate::job::kernels::{X, convert, total};
+use crate::job::product::{self, Product};
+use crate::job::{Job, JobBuilder, Kernel};
+
+/// Implemented by Candle's storage type for each device.
+pub trait Backend: BackendStorage {
+    fn of(storage: &Storage) -> Option<&Self>;
+
+    fn into_storage(self) -> Storage;
+
+    /// Room for `len` elements, whose size in bytes fits an `isize`. It may be uninitialised.
+    fn allocate(device: &Self::Device, dtype: DType, len: usize) -> Result<Self>;
+
+    fn run(device: &Self::Device, job: Job<Self>) -> Result<()>;
+
+    fn multiply(call: Call<Self>, product: Product<Self>) -> Result<()> {
+        product::multiply_by_tiles(call, product)
+    }
+
+    /// The values, if the host can read them without waiting.
+    fn on_host(&self) -> Option<&CpuStorage> {
+        None
+    }
+
+    /// Whether work queued on `device` may use this storage.
+    fn is_on(&self, device: &Self::Device) -> bool {
+        self.device().same_device(device)
+    }
+}
+
+/// A tensor as a back end sees it.
+pub struct View<'a, B> {
+    pub storage: &'a B,
+    pub layout: &'a Layout,
+}
+
+impl<B> Clone for View<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B> Copy for View<'_, B> {}
+
+impl<'a, B: Backend> View<'a, B> {
+    pub fn new(storage: &'a B, layout: &'a Layout) -> Self {
+        Self { storage, layout }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.storage.dtype()
+    }
+
+    pub fn dims(&self) -> &'a [usize] {
+        self.layout.dims()
+    }
+
+    /// The whole storage on the host, if it is there or if `wait` allows a copy.
+    pub fn to_host(self, wait: bool) -> Result<Option<Cow<'a, CpuStorage>>> {
+        Ok(match self.storage.on_host() {
+            Some(values) => Some(Cow::Borrowed(values)),
+            None if wait => Some(Cow::Owned(self.storage.to_cpu_storage()?)),
+            None => None,
+        })
+    }
+}
+
+/// A tensor whose storage is locked for reading.
+pub struct Held<'a> {
+    name: &'static str,
+    // Boxed, since the guard's type differs between releases of Candle.
+    guard: Box<dyn Deref<Target = Storage> + 'a>,
+    layout: &'a Layout,
+}
+
+impl<'a> Held<'a> {
+    pub fn new(name: &'static str, tensor: &'a Tensor) -> Self {
+        let (guard, layout) = tensor.storage_and_layout();
+        let guard = Box::new(guard);
+        Self {
+            name,
+            guard,
+            layout,
+        }
+    }
+
+    pub fn maybe(name: &'static str, tensor: Option<&'a Tensor>) -> Option<Self> {
+        tensor.map(|tensor| Self::new(name, tensor))
+    }
+
+    pub fn address(&self) -> *const Storage {
+        &**self.guard
+    }
+}
+
+/// One call of an op on one device.
+pub struct Call<'a, B: Backend> {
+    pub op: &'static str,
+    pub device: &'a B::Device,
+}
+
+impl<B: Backend> Clone for Call<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Backend> Copy for Call<'_, B> {}
+
+impl<'a, B: Backend> Call<'a, B> {
+    pub fn new(op: &'static str, input: &'a B) -> Self {
+        let device = input.device();
+        Self { op, device }
+    }
+
+    pub fn job(self, dims: &[usize], reduced: &[usize]) -> JobBuilder<'a, B> {
+        JobBuilder::new(self, dims, reduced)
+    }
+
+    pub fn view<'h>(self, held: &'h Held) -> Result<View<'h, B>> {
+        let storage: &Storage = &held.guard;
+        match B::of(storage) {
+            Some(storage) => self.argument(held.name, storage, held.layout),
+            None => Err(elsewhere(
+                self.op,
+                held.name,
+                &location(storage),
+                &self.device.location(),
+            )),
+        }
+    }
+
+    pub fn maybe_view<'h>(self, held: &'h Option<Held>) -> Result<Option<View<'h, B>>> {
+        held.as_ref().map(|held| self.view(held)).transpose()
+    }
+
+    /// A view of a further argument, which must be on this call's device.
+    pub fn argument<'v>(self, name: &str, storage: &'v B, at: &'v Layout) -> Result<View<'v, B>> {
+        if !storage.is_on(self.device) {
+            return Err(elsewhere(self.op, name, storage.device(), self.device));
+        }
+        Ok(View::new(storage, at))
+    }
+
+    /// Uninitialised room for a contiguous tensor.
+    pub fn allocate(self, dtype: DType, dims: &[usize]) -> Result<B> {
+        let len = crate::ops::check::elements(self.op, dims)?;
+        let bytes = len as u128 * dtype.size_in_bytes() as u128;
+        let refused = |cause: &dyn Display| {
+            let what = format!("{bytes} bytes for {dtype:?} {dims:?}");
+            error(self.op, format!("cannot allocate {what}: {cause}"))
+        };
+        if bytes > isize::MAX as u128 {
+            return Err(refused(&"the size overflows"));
+        }
+        B::allocate(self.device, dtype, len).map_err(|cause| refused(&cause))
+    }
+
+    pub fn allocate_if(self, wanted: bool, dtype: DType, dims: &[usize]) -> Result<Option<B>> {
+        wanted.then(|| self.allocate(dtype, dims)).transpose()
+    }
+
+    pub fn zeros(self, dtype: DType, dims: &[usize]) -> Result<B> {
+        let mut zeros = self.allocate(dtype, dims)?;
+        self.clear(&mut zeros, &Layout::contiguous(dims))?;
+        Ok(zeros)
+    }
+
+    pub fn clear(self, storage: &mut B, layout: &Layout) -> Result<()> {
+        // A sum over no elements is the zero that every back end can make without the host.
+        let mut zero = self.allocate(storage.dtype(), &[])?;
+        self.job(&[0], &[0])
+            .results(total::RESULT, &mut zero, 0)
+            .run(Kernel::Total(Default::default()))?;
+        let scalar = Layout::contiguous(());
+        self.elementwise(layout.dims())
+            .each(X, View::new(&zero, &scalar))
+            .strided_output(storage, layout)
+            .run(Kernel::Convert(convert::Options::default()))
+    }
+
+    /// A contiguous copy in `dtype`. Candle's own copies cannot be captured in a CUDA graph.
+    pub fn convert(self, view: View<B>, dtype: DType) -> Result<B> {
+        let mut copy = self.allocate(dtype, view.dims())?;
+        self.elementwise(view.dims())
+            .each(X, view)
+            .output(&mut copy, 0)
+            .run(Kernel::Convert(convert::Options::default()))?;
+        Ok(copy)
+    }
+
+    fn elementwise(self, dims: &[usize]) -> JobBuilder<'a, B> {
+        self.job(dims, dims.len().checked_sub(1).as_slice())
+    }
+}
+
+fn location(storage: &Storage) -> candle_core::DeviceLocation {
+    match storage {
+        Storage::Cpu(_) => candle_core::DeviceLocation::Cpu,
+        Storage::Cuda(storage) => storage.device().location(),
+        Storage::Metal(storage) => storage.device().location(),
+    }
+}
+
+/// A contiguous tensor with no autograd graph.
+pub fn tensor<B: Backend>(storage: B, shape: impl Into<Shape>) -> Tensor {
+    Tensor::from_storage(storage.into_storage(), shape, BackpropOp::none(), false)
+}
+
+pub fn error(op: &str, cause: impl Display) -> Error {
+    Error::Msg(format!("{op}: {cause}")).bt()
+}
+
+pub fn elsewhere(op: &str, name: &str, there: &dyn Debug, here: &dyn Debug) -> Error {
+    let got = format!("got {name} on {there:?} and the input on {here:?}");
+    error(op, format!("all arguments must be on one device, {got}"))
+}
+
+/// Returns an error that names the op unless the condition holds.
+macro_rules! ensure {
+    ($op:expr, $condition:expr, $($cause:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::backend::error($op, format_args!($($cause)+)));
+        }
+    };
+}
+
+/// Evaluates `$body` with `$view` as the tensor's [`View`], on whichever back end holds it.
+macro_rules! with_view {
+    ($op:expr, $tensor:expr, |$view:ident| $body:expr) => {{
+        let (guard, layout) = $tensor.storage_and_layout();
+        match &*guard {
+            candle_core::Storage::Cpu(storage) => {
+                let $view = $crate::backend::View::new(storage, layout);
+                $body
+            }
+            #[cfg(feature = "cuda")]
+            candle_core::Storage::Cuda(storage) => {
+                let $view = $crate::backend::View::new(storage, layout);
+                $body
+            }
+            #[cfg(feature = "metal")]
+            candle_core::Storage::Metal(storage) => {
+                let $view = $crate::backend::View::new(storage, layout);
+                $body
+            }
+            #[allow(unreachable_patterns)]
+            _ => Err($crate::backend::not_compiled_in($op)),
+        }
+    }};
+}
+
+/// The `cpu_fwd`, `cuda_fwd` and `metal_fwd` of a custom op, which all call one generic method.
+macro_rules! forward_to {
+    ($method:ident($($storage:ident, $layout:ident),+)) => {
+        $crate::backend::forward_to!(all(), cpu_fwd, CpuStorage, $method($($storage, $layout),+));
+        $crate::backend::forward_to!(feature = "cuda", cuda_fwd, CudaStorage, $method($($storage, $layout),+));
+        $crate::backend::forward_to!(feature = "metal", metal_fwd, MetalStorage, $method($($storage, $layout),+));
+    };
+    ($enabled:meta, $name:ident, $backend:ident, $method:ident($($storage:ident, $layout:ident),+)) => {
+        #[cfg($enabled)]
+        fn $name(
+            &self,
+            $($storage: &candle_core::$backend, $layout: &candle_core::Layout),+
+        ) -> candle_core::Result<(candle_core::$backend, candle_core::Shape)> {
+            self.$method($($crate::backend::View::new($storage, $layout)),+)
+        }
+
+        #[cfg(not($enabled))]
+        fn $name(
+            &self,
+            $($storage: &candle_core::$backend, $layout: &candle_core::Layout),+
+        ) -> candle_core::Result<(candle_core::$backend, candle_core::Shape)> {
+            let _ = ($($storage, $layout),+);
+            Err($crate::backend::not_compiled_in(OP))
+        }
+    };
+}
+
+pub(crate) use {ensure, forward_to, with_view};
+
+pub fn not_compiled_in(op: &str) -> Error {
+    let cause = "got a GPU tensor, which needs the `cuda` or `metal` feature of candle-fused";
+    error(op, cause)
+}

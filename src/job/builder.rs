@@ -1,0 +1,184 @@
+//! Binds tensors to the slots of a job.
+
+use candle_core::{DType, Layout, Result};
+
+use super::kernels::{OUT, X};
+use super::{Axis, Job, Kernel, Memory, Operand, Rows, SLOTS};
+use crate::backend::{Backend, Call, View};
+
+/// Shapes must have been checked by now. A method that takes an `Option` skips a `None`.
+pub struct JobBuilder<'a, B: Backend> {
+    call: Call<'a, B>,
+    /// Each dim, and whether it is reduced.
+    axes: Vec<(Axis, bool)>,
+    operands: [Option<Operand<'a, B>>; SLOTS],
+}
+
+impl<'a, B: Backend> JobBuilder<'a, B> {
+    pub fn new(call: Call<'a, B>, dims: &[usize], reduced: &[usize]) -> Self {
+        let axis = |(dim, &size)| (Axis::new(size), reduced.contains(&dim));
+        Self {
+            call,
+            axes: dims.iter().enumerate().map(axis).collect(),
+            operands: std::array::from_fn(|_| None),
+        }
+    }
+
+    /// A tensor that broadcasts to the job's dims.
+    pub fn each(self, slot: usize, view: impl Into<Option<View<'a, B>>>) -> Self {
+        let rank = self.axes.len();
+        self.leading(slot, view, rank)
+    }
+
+    /// A tensor that broadcasts to the first `rank` dims.
+    pub fn leading(
+        mut self,
+        slot: usize,
+        view: impl Into<Option<View<'a, B>>>,
+        rank: usize,
+    ) -> Self {
+        if let Some(view) = view.into() {
+            let axes = self.axes[..rank].iter_mut().map(|(axis, _)| axis);
+            align(axes, slot, view.layout);
+            self.read(slot, view);
+        }
+        self
+    }
+
+    /// A tensor that broadcasts to the dims that are not reduced.
+    pub fn per_row(mut self, slot: usize, view: impl Into<Option<View<'a, B>>>) -> Self {
+        if let Some(view) = view.into() {
+            let kept = self.axes.iter_mut().filter(|(_, reduced)| !reduced);
+            align(kept.map(|(axis, _)| axis), slot, view.layout);
+            self.read(slot, view);
+        }
+        self
+    }
+
+    /// A vector that repeats along the dim `from_end` places before the end, whose size it divides.
+    /// This splits that dim in two, so it comes after every binding that goes by the job's dims.
+    pub fn cyclic(mut self, slot: usize, view: Option<View<'a, B>>, from_end: usize) -> Self {
+        let Some(view) = view else { return self };
+        self.read(slot, view);
+        let (period, stride) = (view.dims()[0], view.layout.stride()[0]);
+        if period > 1 {
+            let dim = self.axes.len() - from_end;
+            let mut laps = self.axes[dim].0;
+            self.axes[dim].0.size = period;
+            self.axes[dim].0.strides[slot] = stride;
+            laps.size /= period;
+            laps.strides = laps.strides.map(|stride| stride * period);
+            self.axes.insert(dim, (laps, false));
+        }
+        self
+    }
+
+    /// The index along `dim`, which is 0 if there is no such dim.
+    pub fn index(mut self, slot: usize, dim: Option<usize>) -> Self {
+        if let Some(dim) = dim {
+            self.axes[dim].0.strides[slot] = 1;
+        }
+        self.bind(slot, Memory::Index, DType::I64, 0);
+        self
+    }
+
+    /// Dense values that the kernel looks up, from `offset` on.
+    pub fn table(mut self, slot: usize, storage: impl Into<Option<&'a B>>, offset: usize) -> Self {
+        if let Some(storage) = storage.into() {
+            self.bind(slot, Memory::Read(storage), storage.dtype(), offset);
+        }
+        self
+    }
+
+    /// Sets the distance between the entries of a slot that is bound.
+    pub fn step(mut self, slot: usize, step: usize) -> Self {
+        if let Some(operand) = &mut self.operands[slot] {
+            operand.step = step;
+        }
+        self
+    }
+
+    /// Dense results, from `offset` on.
+    pub fn results(
+        mut self,
+        slot: usize,
+        storage: impl Into<Option<&'a mut B>>,
+        offset: usize,
+    ) -> Self {
+        if let Some(storage) = storage.into() {
+            let dtype = storage.dtype();
+            self.bind(slot, Memory::Write(storage), dtype, offset);
+        }
+        self
+    }
+
+    /// A contiguous output with the job's dims, from `offset` on.
+    pub fn output(mut self, storage: impl Into<Option<&'a mut B>>, offset: usize) -> Self {
+        let Some(storage) = storage.into() else {
+            return self;
+        };
+        let mut stride = 1;
+        for (axis, _) in self.axes.iter_mut().rev() {
+            axis.strides[OUT] = stride;
+            stride *= axis.size;
+        }
+        self.results(OUT, storage, offset)
+    }
+
+    /// An output with the job's dims, whose elements do not overlap.
+    pub fn strided_output(mut self, storage: &'a mut B, layout: &Layout) -> Self {
+        align(self.axes.iter_mut().map(|(axis, _)| axis), OUT, layout);
+        self.results(OUT, storage, layout.start_offset())
+    }
+
+    /// Takes the input from the output, which is bound already.
+    pub fn in_place(mut self) -> Self {
+        if let Some(out) = &self.operands[OUT] {
+            self.bind(X, Memory::InPlace, out.dtype, out.offset);
+        }
+        for (axis, _) in &mut self.axes {
+            axis.strides[X] = axis.strides[OUT];
+        }
+        self
+    }
+
+    pub fn run(self, kernel: Kernel) -> Result<()> {
+        let axes = |wanted| {
+            let chosen = self.axes.iter().filter(|(_, reduced)| *reduced == wanted);
+            chosen.map(|(axis, _)| *axis).collect()
+        };
+        let rows = Rows::new(axes(false), axes(true));
+        if rows.count() == 0 {
+            return Ok(());
+        }
+        let job = Job {
+            op: self.call.op,
+            kernel,
+            rows,
+            operands: self.operands,
+        };
+        B::run(self.call.device, job)
+    }
+
+    fn read(&mut self, slot: usize, view: View<'a, B>) {
+        let offset = view.layout.start_offset();
+        self.bind(slot, Memory::Read(view.storage), view.dtype(), offset);
+    }
+
+    fn bind(&mut self, slot: usize, memory: Memory<'a, B>, dtype: DType, offset: usize) {
+        self.operands[slot] = Some(Operand {
+            memory,
+            dtype,
+            offset,
+            step: 1,
+        });
+    }
+}
+
+/// Gives `axes` the strides of `layout`, matched from the end as broadcasting does.
+fn align<'a>(axes: impl DoubleEndedIterator<Item = &'a mut Axis>, slot: usize, layout: &Layout) {
+    let dims = layout.dims().iter().zip(layout.stride());
+    for (axis, (&size, &stride)) in axes.rev().zip(dims.rev()) {
+        axis.strides[slot] = if size == 1 { 0 } else { stride };
+    }
+}

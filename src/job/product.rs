@@ -1,0 +1,93 @@
+//! A matrix product that scales and accumulates in place.
+
+use candle_core::{DType, Layout, Result};
+
+use super::kernels::total::factor;
+use super::kernels::{X, convert};
+use super::{Kernel, wide};
+use crate::backend::{Backend, Call, View};
+
+/// `out = alpha · a · b`, summed in the wide dtype and rounded once. No dim is empty.
+///
+/// All three have one dtype. `a` and `b` pass [`is_plain_matrix`], and the rows of `out` are dense.
+pub struct Product<'a, B> {
+    pub a: View<'a, B>,
+    pub b: View<'a, B>,
+    pub out: &'a mut B,
+    pub out_layout: &'a Layout,
+    /// The table that holds alpha, which only the device knows. Without it alpha is 1.
+    pub factors: Option<&'a B>,
+    /// Adds to what `out` holds.
+    pub accumulate: bool,
+    /// The bytes that the product may allocate.
+    pub workspace: usize,
+}
+
+/// Whether the rows or the columns are dense and do not overlap, as BLAS asks.
+pub fn is_plain_matrix(layout: &Layout) -> bool {
+    match (layout.dims(), layout.stride()) {
+        (&[rows, _], &[1, col_stride]) if col_stride >= rows => true,
+        (&[_, cols], &[row_stride, 1]) => row_stride >= cols,
+        _ => false,
+    }
+}
+
+/// Builds the product from Candle's own, which has no alpha or beta, on tiles of the wide dtype.
+pub fn multiply_by_tiles<B: Backend>(call: Call<B>, product: Product<B>) -> Result<()> {
+    let (a, b) = (product.a, product.b);
+    let (m, k, n) = (a.dims()[0], a.dims()[1], b.dims()[1]);
+    let dtype = wide(a.dtype());
+    // Four tiles live at once: one of each factor, their product, and the sum of those.
+    let edge = (product.workspace / (4 * dtype.size_in_bytes())).isqrt();
+    let edge = edge.max(32) / 32 * 32;
+    let spans = |len: usize| {
+        (0..len)
+            .step_by(edge)
+            .map(move |at| (at, edge.min(len - at)))
+    };
+
+    for rows in spans(m) {
+        for cols in spans(n) {
+            let dense = Layout::contiguous((rows.1, cols.1));
+            let multiply = |depth: (usize, usize)| {
+                let (a, a_layout) = widen(call, a, rows, depth, dtype)?;
+                let (b, b_layout) = widen(call, b, depth, cols, dtype)?;
+                a.matmul(&b, (1, rows.1, cols.1, depth.1), &a_layout, &b_layout)
+            };
+            let mut sum = multiply((0, edge.min(k)))?;
+            for depth in spans(k).skip(1) {
+                let term = multiply(depth)?;
+                let add = Kernel::Convert(convert::Options { accumulate: true });
+                let job = call.job(dense.dims(), &[1]);
+                let job = job.each(X, View::new(&term, &dense));
+                job.output(&mut sum, 0).run(add)?;
+            }
+            let accumulate = product.accumulate;
+            call.job(dense.dims(), &[1])
+                .each(X, View::new(&sum, &dense))
+                .table(convert::FACTOR, product.factors, factor::ALPHA)
+                .strided_output(product.out, &tile(product.out_layout, rows, cols)?)
+                .run(Kernel::Convert(convert::Options { accumulate }))?;
+        }
+    }
+    Ok(())
+}
+
+fn tile(matrix: &Layout, rows: (usize, usize), cols: (usize, usize)) -> Result<Layout> {
+    matrix.narrow(0, rows.0, rows.1)?.narrow(1, cols.0, cols.1)
+}
+
+/// A dense copy of a tile, transposed if the matrix is, so that the copy follows memory.
+fn widen<B: Backend>(
+    call: Call<B>,
+    matrix: View<B>,
+    rows: (usize, usize),
+    cols: (usize, usize),
+    dtype: DType,
+) -> Result<(B, Layout)> {
+    let transposed = matrix.layout.stride()[1] != 1;
+    let orient = |layout: Layout| layout.transpose(0, usize::from(transposed));
+    let source = orient(tile(matrix.layout, rows, cols)?)?;
+    let copy = call.convert(View::new(matrix.storage, &source), dtype)?;
+    Ok((copy, orient(Layout::contiguous(source.dims()))?))
+}

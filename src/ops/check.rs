@@ -1,0 +1,154 @@
+//! The checks that ops share. Each error says what it got and what it takes.
+
+use candle_core::{CpuStorage, DType, Layout, Result, Tensor};
+
+use crate::backend::{Backend, View, ensure, error};
+
+pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];
+pub const CLASS_IDS: &[DType] = &[DType::U8, DType::U32, DType::I32, DType::I64];
+
+pub fn dtype(op: &str, name: &str, got: DType, takes: &[DType]) -> Result<()> {
+    if takes.contains(&got) {
+        return Ok(());
+    }
+    let mut names: Vec<_> = takes.iter().map(DType::as_str).collect();
+    names.dedup();
+    let (takes, got) = (names.join(" or "), got.as_str());
+    Err(error(op, format!("{name} must be {takes}, got {got}")))
+}
+
+pub fn shape(op: &str, name: &str, got: &[usize], takes: &[usize]) -> Result<()> {
+    ensure!(
+        op,
+        got == takes,
+        "{name} must have shape {takes:?}, got {got:?}"
+    );
+    Ok(())
+}
+
+pub fn broadcasts(op: &str, name: &str, got: &[usize], to: &[usize]) -> Result<()> {
+    let mut pairs = got.iter().rev().zip(to.iter().rev());
+    let fits = got.len() <= to.len() && pairs.all(|(got, to)| got == to || *got == 1);
+    ensure!(op, fits, "{name} must broadcast to {to:?}, got {got:?}");
+    Ok(())
+}
+
+/// The number of elements. Once this passes, no product of some of these dims overflows.
+pub fn elements(op: &str, dims: &[usize]) -> Result<usize> {
+    let mut sizes = dims.iter().map(|&size| size.max(1));
+    match sizes.try_fold(1, usize::checked_mul) {
+        Some(product) if product <= isize::MAX as usize / 2 => Ok(dims.iter().product()),
+        _ => Err(error(op, format!("the size of shape {dims:?} overflows"))),
+    }
+}
+
+/// The tensor that an op reduces.
+pub fn input<B: Backend>(op: &str, name: &str, view: View<B>) -> Result<()> {
+    dtype(op, name, view.dtype(), FLOATS)?;
+    elements(op, view.dims()).map(drop)
+}
+
+pub fn positive(op: &str, name: &str, value: impl Into<Option<f64>>) -> Result<()> {
+    let value = value.into().unwrap_or(1.);
+    ensure!(
+        op,
+        value.is_finite() && value > 0.,
+        "{name} must be finite and positive, got {value}"
+    );
+    Ok(())
+}
+
+/// A float tensor given to a setter.
+pub fn constant(op: &str, name: &str, tensor: &Tensor) -> Result<()> {
+    dtype(op, name, tensor.dtype(), FLOATS)?;
+    ensure!(
+        op,
+        !tensor.track_op(),
+        "{name} is a constant, but got a tensor that tracks gradients: detach it"
+    );
+    Ok(())
+}
+
+/// The arguments of a backward pass through `input`, whose output had `dtype` and `dims`.
+pub fn backward(op: &str, input: &Tensor, upstream: &Tensor, out: (DType, &[usize])) -> Result<()> {
+    dtype(op, "the upstream gradient", upstream.dtype(), &[out.0])?;
+    shape(op, "the upstream gradient", upstream.dims(), out.1)?;
+    let count = elements(op, input.dims())?;
+    ensure!(
+        op,
+        !input.device().is_cuda() || count <= u32::MAX as usize,
+        "backward() on CUDA takes fewer than 2^32 elements, as Candle's own add does, got {count}"
+    );
+    Ok(())
+}
+
+/// Fails on the first id, in row-major order, that is neither a class nor ignored. It looks at a
+/// GPU's ids only if it may `wait`.
+pub fn ids<B: Backend>(
+    (op, name): (&str, &str),
+    ids: View<B>,
+    classes: usize,
+    ignored: &[i64],
+    wait: bool,
+) -> Result<()> {
+    let Some(values) = ids.to_host(wait)? else {
+        return Ok(());
+    };
+    let bad = |id: i64| !(0..classes as i64).contains(&id) && !ignored.contains(&id);
+    let found = match &*values {
+        CpuStorage::U8(values) => find(values, ids.layout, bad),
+        CpuStorage::U32(values) => find(values, ids.layout, bad),
+        CpuStorage::I32(values) => find(values, ids.layout, bad),
+        CpuStorage::I64(values) => find(values, ids.layout, bad),
+        _ => None,
+    };
+    let Some((index, id)) = found else {
+        return Ok(());
+    };
+    // Several tokens may belong to one row.
+    let row = match (name, ids.dims()) {
+        ("token", &[_, tokens]) => index / tokens,
+        _ => index,
+    };
+    let cause = format!("{name} id {id} in row {row} is out of range for {classes} classes");
+    Err(error(op, cause))
+}
+
+/// The row-major index and the value of the first element that is `bad`.
+pub fn find<T: Copy + Into<V>, V: Copy>(
+    values: &[T],
+    layout: &Layout,
+    bad: impl Fn(V) -> bool,
+) -> Option<(usize, V)> {
+    let contiguous = layout.is_contiguous();
+    let position = |mut index: usize| {
+        if contiguous {
+            return layout.start_offset() + index;
+        }
+        let mut position = layout.start_offset();
+        for (size, stride) in layout.dims().iter().zip(layout.stride()).rev() {
+            position += index % size * stride;
+            index /= size;
+        }
+        position
+    };
+    (0..layout.shape().elem_count())
+        .map(|index| (index, values[position(index)].into()))
+        .find(|&(_, value)| bad(value))
+}
+
+/// Candle checks this before it calls an op, but its error would not name the argument.
+pub fn same_device<const N: usize>(
+    op: &str,
+    input: &Tensor,
+    others: [(&str, &Tensor); N],
+) -> Result<()> {
+    let here = input.device().location();
+    for (name, other) in others {
+        let there = other.device().location();
+        if there != here {
+            return Err(crate::backend::elsewhere(op, name, &there, &here));
+        }
+    }
+    Ok(())
+}

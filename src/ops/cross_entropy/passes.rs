@@ -1,0 +1,163 @@
+//! The forward and backward passes of a loss that has all its logits.
+
+use candle_core::{CustomOp2, DType, Result, Shape, Tensor};
+
+use super::{CrossEntropy, OP, Objective, RowLosses};
+use crate::backend::{Backend, Call, Held, View, forward_to, tensor, with_view};
+use crate::job::kernels::{X, loss};
+use crate::job::wide;
+use crate::ops::check;
+use crate::ops::dims::kept;
+
+/// One loss over logits that have been checked.
+struct Problem<'a, B: Backend> {
+    call: Call<'a, B>,
+    objective: Objective<'a, B>,
+    logits: View<'a, B>,
+    targets: View<'a, B>,
+    class_dim: usize,
+}
+
+impl<'a, B: Backend> Problem<'a, B> {
+    fn new(
+        op: (&'a CrossEntropy, &'a Option<Held>),
+        logits: View<'a, B>,
+        targets: View<'a, B>,
+    ) -> Result<Self> {
+        check::input(OP, "the logits", logits)?;
+        let (call, dtype, dims) = (Call::new(OP, logits.storage), logits.dtype(), logits.dims());
+        let targets = call.argument("the targets", targets.storage, targets.layout)?;
+        let class_dim = op.0.class_dim.resolve(OP, dims)?[0];
+        let ids = targets.dtype().is_int().then_some(targets);
+        if ids.is_none() {
+            check::dtype(
+                OP,
+                "probability targets",
+                targets.dtype(),
+                &[dtype, DType::F32],
+            )?;
+            check::shape(OP, "probability targets", targets.dims(), dims)?;
+        }
+        let rows = (kept(dims, &[class_dim]), dims[class_dim]);
+        Ok(Self {
+            call,
+            objective: Objective::new(op, call, wide(dtype), rows, ids)?,
+            logits,
+            targets,
+            class_dim,
+        })
+    }
+
+    /// Fills whichever of the losses and the gradient are given, from one read of the logits.
+    fn run(
+        &self,
+        losses: Option<&mut RowLosses<B>>,
+        gradient: Option<&mut B>,
+        upstream: Option<View<B>>,
+    ) -> Result<()> {
+        let (objective, dims) = (&self.objective, self.logits.dims());
+        let job = || {
+            let job = objective.job(dims, self.class_dim).each(X, self.logits);
+            match objective.options.targets {
+                loss::Targets::Ids => job.per_row(loss::TARGETS, self.targets),
+                _ => job.each(loss::TARGETS, self.targets),
+            }
+        };
+        let rows = kept(dims, &[self.class_dim]).iter().product();
+        let gathered = objective.exchange(rows, job)?;
+        let factors = match gradient {
+            Some(_) => objective.mean_factors()?,
+            None => None,
+        };
+        let job = RowLosses::bind(losses, job(), 0)
+            .per_row(loss::UPSTREAM, upstream)
+            .table(loss::FACTORS, factors.as_ref(), 0);
+        objective.run(job.output(gradient, 0), gathered)
+    }
+
+    fn loss(&self, gradient: Option<&mut B>) -> Result<(B, Shape)> {
+        if self.objective.is_empty() {
+            return self.objective.zero_loss();
+        }
+        let mut losses = self.objective.allocate_losses()?;
+        self.objective.check_ids()?;
+        self.run(Some(&mut losses), gradient, None)?;
+        self.objective.reduce(losses)
+    }
+
+    fn gradient(&mut self, of_targets: bool, upstream: View<B>) -> Result<Tensor> {
+        let of = if of_targets {
+            self.targets
+        } else {
+            self.logits
+        };
+        let mut gradient = self.call.allocate(of.dtype(), of.dims())?;
+        self.objective.options.target_gradient = of_targets;
+        self.objective.options.grad_scale = 1.;
+        if !self.objective.is_empty() {
+            self.run(None, Some(&mut gradient), Some(upstream))?;
+        }
+        Ok(tensor(gradient, of.dims()))
+    }
+}
+
+impl CrossEntropy {
+    /// `(loss, d_logits)` from one read of the logits, with no autograd graph.
+    ///
+    /// Under [`Reduction::None`](crate::Reduction::None) it is the gradient of the sum.
+    pub fn loss_and_grad(&self, logits: &Tensor, targets: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (weights, targets) = (self.hold_weights(), Held::new("the targets", targets));
+        with_view!(OP, logits, |logits| {
+            let call = Call::new(OP, logits.storage);
+            let problem = Problem::new((self, &weights), logits, call.view(&targets)?)?;
+            let mut gradient = call.allocate(logits.dtype(), logits.dims())?;
+            let (loss, shape) = problem.loss(Some(&mut gradient))?;
+            Ok((tensor(loss, shape), tensor(gradient, logits.dims())))
+        })
+    }
+
+    fn forward<B: Backend>(&self, logits: View<B>, targets: View<B>) -> Result<(B, Shape)> {
+        Problem::new((self, &self.hold_weights()), logits, targets)?.loss(None)
+    }
+}
+
+impl CustomOp2 for CrossEntropy {
+    fn name(&self) -> &'static str {
+        OP
+    }
+
+    forward_to!(forward(logits, layout, targets, targets_layout));
+
+    fn bwd(
+        &self,
+        logits: &Tensor,
+        targets: &Tensor,
+        _: &Tensor,
+        upstream: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        let rows = kept(logits.dims(), &self.class_dim.resolve(OP, logits.dims())?);
+        check::backward(
+            OP,
+            logits,
+            upstream,
+            (wide(logits.dtype()), self.result_dims(&rows)),
+        )?;
+        let of_targets = targets.dtype().is_float() && targets.track_op();
+        let of_logits = logits.track_op() || !of_targets;
+
+        let (weights, targets) = (self.hold_weights(), Held::new("the targets", targets));
+        let upstream = Held::new("the upstream gradient", upstream);
+        with_view!(OP, logits, |logits| {
+            let call = Call::new(OP, logits.storage);
+            let mut problem = Problem::new((self, &weights), logits, call.view(&targets)?)?;
+            let upstream = call.view(&upstream)?;
+            let d_logits = of_logits
+                .then(|| problem.gradient(false, upstream))
+                .transpose()?;
+            let d_targets = of_targets
+                .then(|| problem.gradient(true, upstream))
+                .transpose()?;
+            Ok((d_logits, d_targets))
+        })
+    }
+}

@@ -1,0 +1,48 @@
+//! A small tensor in the one form that kernels take it in.
+
+use candle_core::{DType, Result};
+
+use crate::backend::{Backend, Call, View};
+use crate::job::JobBuilder;
+
+/// The contiguous values of a tensor in a given dtype, copied only if they were not so already.
+pub enum Dense<'a, B> {
+    Borrowed(&'a B, usize),
+    Copied(B),
+}
+
+impl<'a, B: Backend> Dense<'a, B> {
+    pub fn new(call: Call<B>, view: View<'a, B>, dtype: DType) -> Result<Self> {
+        if view.dtype() == dtype && view.layout.is_contiguous() {
+            return Ok(Self::Borrowed(view.storage, view.layout.start_offset()));
+        }
+        call.convert(view, dtype).map(Self::Copied)
+    }
+
+    pub fn storage(&self) -> &B {
+        match self {
+            Self::Borrowed(storage, _) => storage,
+            Self::Copied(storage) => storage,
+        }
+    }
+
+    pub fn offset(&self) -> usize {
+        match self {
+            Self::Borrowed(_, offset) => *offset,
+            Self::Copied(_) => 0,
+        }
+    }
+
+    /// Binds the values from `first` on as a table.
+    pub fn bind<'j>(
+        this: &'j Option<Self>,
+        job: JobBuilder<'j, B>,
+        slot: usize,
+        first: usize,
+    ) -> JobBuilder<'j, B> {
+        match this {
+            Some(dense) => job.table(slot, dense.storage(), dense.offset() + first),
+            None => job,
+        }
+    }
+}

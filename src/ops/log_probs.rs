@@ -1,0 +1,218 @@
+//! What an inference server reports for each generated token.
+
+use candle_core::{CpuStorage, DType, Result, Tensor};
+
+use super::check;
+use crate::backend::{Backend, Call, Held, View, ensure, error, tensor, with_view};
+use crate::job::kernels::X;
+use crate::job::kernels::log_probs::{self as slot, MAX_TOP_K, Options};
+use crate::job::{Kernel, wide};
+
+const OP: &str = "log_probs";
+
+/// Log-probabilities, ranks, the top k and entropy from logits `[rows, classes]`, with no tensor of
+/// log-probabilities ever written, no wait for the GPU and no gradient.
+///
+/// Every figure is of `z = softcap(logits) / temperature`, but ranks and the top k compare the
+/// logits as given.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_fused::LogProbs;
+///
+/// let logits = Tensor::new(&[[1f32, 3., 2.]], &Device::Cpu)?;
+/// let sampled = Tensor::new(&[2u32], &Device::Cpu)?;
+/// let report = LogProbs::new().tokens(&sampled).top_k(2).compute(&logits)?;
+/// assert_eq!(report.token_ranks.unwrap().to_vec1::<u32>()?, [2]);
+/// assert_eq!(report.top_ids.unwrap().to_vec2::<u32>()?, [[1, 2]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LogProbs {
+    temperature: f64,
+    temperatures: Option<Tensor>,
+    softcap: Option<f64>,
+    tokens: Option<Tensor>,
+    top_k: Option<usize>,
+}
+
+/// What [`LogProbs`] computes. Floats are f32, or f64 from f64.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LogProbsOutput {
+    /// `[rows]`; −inf when every token is dropped.
+    pub log_sum_exp: Tensor,
+    /// `[rows]`, in nats; 0 when every token is dropped.
+    pub entropy: Tensor,
+    /// Shaped as the ids given to [`LogProbs::tokens`].
+    pub token_logprobs: Option<Tensor>,
+    /// Shaped as those ids, in u32: 1 plus the number of larger logits.
+    pub token_ranks: Option<Tensor>,
+    /// `[rows, k]`: the largest logit first, and the lower id first among equals.
+    pub top_logprobs: Option<Tensor>,
+    /// `[rows, k]`, in u32.
+    pub top_ids: Option<Tensor>,
+}
+
+impl LogProbs {
+    /// Computes the log-sum-exp and the entropy, at temperature 1.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// One temperature for all rows. 0 means greedy, and counts as 1.
+    pub fn temperature(mut self, temperature: f64) -> Self {
+        (self.temperature, self.temperatures) = (temperature, None);
+        self
+    }
+
+    /// A temperature for each row, `[rows]`. A negative or NaN one is an error on the CPU, and
+    /// makes its row NaN on a GPU.
+    pub fn temperatures(mut self, temperatures: &Tensor) -> Self {
+        (self.temperature, self.temperatures) = (0., Some(temperatures.clone()));
+        self
+    }
+
+    /// Maps each logit `v` to `cap · tanh(v / cap)`, leaving ±inf as they are.
+    pub fn softcap(mut self, cap: f64) -> Self {
+        self.softcap = Some(cap);
+        self
+    }
+
+    /// The tokens to report on: u32 or i64, `[rows]` or `[rows, n]`. An id out of range is an error
+    /// on the CPU, and has a NaN log-probability and rank 0 on a GPU.
+    pub fn tokens(mut self, ids: &Tensor) -> Self {
+        self.tokens = Some(ids.clone());
+        self
+    }
+
+    /// Reports the `k` largest logits too: at most 128, and at most the number of classes.
+    pub fn top_k(mut self, k: usize) -> Self {
+        self.top_k = Some(k);
+        self
+    }
+
+    /// Computes everything that was asked for.
+    pub fn compute(&self, logits: &Tensor) -> Result<LogProbsOutput> {
+        with_view!(OP, logits, |logits| self.run(logits))
+    }
+
+    fn check(&self, dims: &[usize]) -> Result<()> {
+        let &[rows, classes] = dims else {
+            let cause = format!("the logits must have shape [rows, classes], got {dims:?}");
+            return Err(error(OP, cause));
+        };
+        ensure!(
+            OP,
+            classes <= u32::MAX as usize,
+            "ids and ranks are u32, so there must be fewer than 2^32 classes, got {classes}"
+        );
+        check::positive(OP, "softcap", self.softcap)?;
+        let temperature = self.temperature;
+        ensure!(
+            OP,
+            temperature >= 0.,
+            "temperature must be 0 or positive, got {temperature}"
+        );
+        if let Some(temperatures) = &self.temperatures {
+            check::constant(OP, "temperatures", temperatures)?;
+            check::shape(OP, "temperatures", temperatures.dims(), &[rows])?;
+        }
+        if let Some(tokens) = &self.tokens {
+            check::dtype(OP, "tokens", tokens.dtype(), &[DType::U32, DType::I64])?;
+            check::elements(OP, tokens.dims())?;
+            ensure!(
+                OP,
+                matches!(tokens.dims(), &[len] | &[len, _] if len == rows),
+                "tokens must have shape [{rows}] or [{rows}, n], got {:?}",
+                tokens.dims()
+            );
+        }
+        let k = self.top_k.unwrap_or(0);
+        ensure!(
+            OP,
+            k <= MAX_TOP_K.min(classes),
+            "top_k must be at most {MAX_TOP_K} and at most the {classes} classes, got {k}"
+        );
+        Ok(())
+    }
+
+    fn run<B: Backend>(&self, logits: View<B>) -> Result<LogProbsOutput> {
+        check::input(OP, "the logits", logits)?;
+        self.check(logits.dims())?;
+        let call = Call::new(OP, logits.storage);
+        let (rows, classes) = (logits.dims()[0], logits.dims()[1]);
+        let tokens = Held::maybe("tokens", self.tokens.as_ref());
+        let temperatures = Held::maybe("temperatures", self.temperatures.as_ref());
+        let (tokens, temperatures) = (call.maybe_view(&tokens)?, call.maybe_view(&temperatures)?);
+        if let Some(tokens) = tokens {
+            check::ids((OP, "token"), tokens, classes, &[], false)?;
+        }
+        temperatures.map_or(Ok(()), check_temperatures)?;
+
+        let (float, top_k) = (wide(logits.dtype()), self.top_k.unwrap_or(0));
+        let (token_dims, top_dims) = (tokens.map_or(&[][..], |ids| ids.dims()), [rows, top_k]);
+        let mut log_sum_exp = call.allocate(float, &[rows])?;
+        let mut entropy = call.allocate(float, &[rows])?;
+        let mut token_logprobs = call.allocate_if(tokens.is_some(), float, token_dims)?;
+        let mut token_ranks = call.allocate_if(tokens.is_some(), DType::U32, token_dims)?;
+        let mut top_logprobs = call.allocate_if(self.top_k.is_some(), float, &top_dims)?;
+        let mut top_ids = call.allocate_if(self.top_k.is_some(), DType::U32, &top_dims)?;
+
+        let first_tokens = tokens.map(|ids| {
+            let (stride, offset) = (ids.layout.stride()[0], ids.layout.start_offset());
+            candle_core::Layout::new(rows.into(), vec![stride], offset)
+        });
+        let first_tokens = tokens.zip(first_tokens.as_ref());
+        let token_step = tokens.and_then(|ids| ids.layout.stride().get(1).copied());
+        call.job(logits.dims(), &[1])
+            .each(X, logits)
+            .per_row(
+                slot::TOKENS,
+                first_tokens.map(|(ids, at)| View::new(ids.storage, at)),
+            )
+            .step(slot::TOKENS, token_step.unwrap_or(0))
+            .per_row(slot::TEMPERATURES, temperatures)
+            .results(slot::LOG_SUM_EXP, &mut log_sum_exp, 0)
+            .results(slot::ENTROPY, &mut entropy, 0)
+            .results(slot::TOKEN_LOGPROBS, token_logprobs.as_mut(), 0)
+            .results(slot::TOKEN_RANKS, token_ranks.as_mut(), 0)
+            .results(slot::TOP_LOGPROBS, top_logprobs.as_mut(), 0)
+            .results(slot::TOP_IDS, top_ids.as_mut(), 0)
+            .run(Kernel::LogProbs(Options {
+                temperature: if self.temperature == 0. {
+                    1.
+                } else {
+                    self.temperature
+                },
+                cap: self.softcap,
+                tokens: tokens.map_or(0, |ids| ids.dims().get(1).copied().unwrap_or(1)),
+                top_k,
+            }))?;
+
+        Ok(LogProbsOutput {
+            log_sum_exp: tensor(log_sum_exp, rows),
+            entropy: tensor(entropy, rows),
+            token_logprobs: token_logprobs.map(|values| tensor(values, token_dims)),
+            token_ranks: token_ranks.map(|values| tensor(values, token_dims)),
+            top_logprobs: top_logprobs.map(|values| tensor(values, &top_dims)),
+            top_ids: top_ids.map(|values| tensor(values, &top_dims)),
+        })
+    }
+}
+
+fn check_temperatures<B: Backend>(temperatures: View<B>) -> Result<()> {
+    let bad = |temperature: f64| temperature < 0. || temperature.is_nan();
+    let found = match temperatures.storage.on_host() {
+        Some(CpuStorage::F16(values)) => check::find(values, temperatures.layout, bad),
+        Some(CpuStorage::BF16(values)) => check::find(values, temperatures.layout, bad),
+        Some(CpuStorage::F32(values)) => check::find(values, temperatures.layout, bad),
+        Some(CpuStorage::F64(values)) => check::find(values, temperatures.layout, bad),
+        _ => None,
+    };
+    found.map_or(Ok(()), |(row, got)| {
+        let cause = format!("temperature must be 0 or positive, got {got} in row {row}");
+        Err(error(OP, cause))
+    })
+}

@@ -1,0 +1,11 @@
+//! The public ops. Each checks its arguments once, and describes its work as jobs.
+
+pub mod check;
+pub mod cross_entropy;
+mod dense;
+mod dims;
+pub mod linear;
+pub mod log_probs;
+pub mod log_sum_exp;
+pub mod moments;
+pub mod softmax;

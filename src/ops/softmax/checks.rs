@@ -1,0 +1,91 @@
+//! What a softmax accepts.
+
+use candle_core::{DType, Result};
+
+use super::{OP, Softmax};
+use crate::backend::{Backend, View, ensure};
+use crate::ops::check;
+
+impl Softmax {
+    /// Checks every option against the arguments, and gives the reduced dims.
+    pub(super) fn check<B: Backend>(
+        &self,
+        dtype: DType,
+        dims: &[usize],
+        mask: Option<View<B>>,
+    ) -> Result<Vec<usize>> {
+        check::dtype(OP, "the input", dtype, check::FLOATS)?;
+        check::elements(OP, dims)?;
+        let reduced = self.dim.resolve(OP, dims)?;
+        check::positive(OP, "scale", self.scale)?;
+        check::positive(OP, "softcap", self.softcap)?;
+        if let Some(output) = self.output_dtype {
+            let takes = match dtype {
+                DType::F32 => &[DType::F32, DType::F16, DType::BF16][..],
+                DType::F64 => &[DType::F64],
+                half => &[half, DType::F32],
+            };
+            let name = format!("output_dtype for {} input", dtype.as_str());
+            check::dtype(OP, &name, output, takes)?;
+        }
+
+        if let Some(mask) = mask {
+            ensure!(
+                OP,
+                !mask.dtype().is_int(),
+                "an additive mask must be a float, got {}: use keep_where or drop_where",
+                mask.dtype().as_str()
+            );
+            check::dtype(OP, "the mask", mask.dtype(), &[dtype, DType::F32])?;
+            check::broadcasts(OP, "the mask", mask.dims(), dims)?;
+        }
+        for (name, flags) in [
+            ("keep_where", &self.keep_where),
+            ("drop_where", &self.drop_where),
+        ] {
+            if let Some(flags) = flags {
+                check::dtype(OP, name, flags.dtype(), &[DType::U8])?;
+                check::broadcasts(OP, name, flags.dims(), dims)?;
+            }
+        }
+        self.check_attention(dims, &reduced)?;
+        Ok(reduced)
+    }
+
+    fn check_attention(&self, dims: &[usize], reduced: &[usize]) -> Result<()> {
+        for (name, set) in [
+            ("key_lengths", self.key_lengths.is_some()),
+            ("causal", self.causal),
+            ("window", self.window.is_some()),
+            ("alibi", self.alibi.is_some()),
+            ("sinks", self.sinks.is_some()),
+        ] {
+            ensure!(
+                OP,
+                !set || reduced[0] + 1 == dims.len(),
+                "{name} needs the last dim, got dim {} of shape {dims:?}",
+                reduced[0]
+            );
+        }
+
+        let batch = &dims[..dims.len().saturating_sub(2)];
+        if let Some(lengths) = &self.key_lengths {
+            check::dtype(OP, "key_lengths", lengths.dtype(), &[DType::U32])?;
+            check::broadcasts(OP, "key_lengths", lengths.dims(), batch)?;
+        }
+        let heads = batch.last().copied().unwrap_or(1);
+        for (name, values) in [("alibi", &self.alibi), ("sinks", &self.sinks)] {
+            if let Some(values) = values {
+                check::constant(OP, name, values)?;
+                ensure!(
+                    OP,
+                    matches!(values.dims(), &[count] if heads.is_multiple_of(count)),
+                    "{name} must have shape [heads], where heads divides the third dim from the \
+                     end of {dims:?}, got {:?}",
+                    values.dims()
+                );
+            }
+        }
+        Ok(())
+    }
+}
