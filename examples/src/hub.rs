@@ -1,0 +1,117 @@
+//! Finds a model's files, in a folder or on the Hugging Face Hub.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+
+use crate::progress::Progress;
+
+pub enum Source {
+    Folder(PathBuf),
+    Hub(HFRepositorySync<RepoTypeModel>),
+}
+
+impl Source {
+    /// The folder `model` if there is one, and otherwise the repository with that id.
+    pub fn new(model: &str) -> Result<Self> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            return Ok(Self::Folder(path.into()));
+        }
+        ensure!(!path.exists(), "it is a file; give the model's folder");
+        ensure!(is_hub_id(model), "there is no such folder");
+        let (owner, name) = hf_hub::split_id(model);
+        let client = HFClientSync::new().context("cannot set up the Hub client")?;
+        Ok(Self::Hub(client.model(owner, name)))
+    }
+
+    /// The path of the file `name`, downloaded if need be, or `None` if the model has no such file.
+    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
+            Self::Hub(repository) => download(repository, name),
+        }
+    }
+
+    /// The path of a file that the model must have.
+    pub fn get(&self, name: &str) -> Result<PathBuf> {
+        self.find(name)?.with_context(|| match self {
+            Self::Hub(_) if name == crate::checkpoint::CONFIG => {
+                "there is no such folder, and the Hub has no model of that name".to_string()
+            }
+            _ => format!("it has no {name}"),
+        })
+    }
+}
+
+fn is_hub_id(model: &str) -> bool {
+    let is_name = |part: &str| {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed)
+    };
+    model.splitn(2, '/').all(is_name)
+}
+
+fn download(repository: &HFRepositorySync<RepoTypeModel>, name: &str) -> Result<Option<PathBuf>> {
+    let request = || repository.download_file().filename(name);
+    // The cache comes first, so that a second run needs no network.
+    let result = match request().local_files_only(true).send() {
+        Err(HFError::LocalEntryNotFound { .. }) => {
+            let progress = Progress::new(format!("downloading {name}"), 0);
+            request().progress(Download(progress)).send()
+        }
+        cached => cached,
+    };
+    match result {
+        Ok(path) => Ok(Some(path)),
+        Err(HFError::EntryNotFound { .. } | HFError::RepoNotFound { .. }) => Ok(None),
+        // The Hub answers alike for a model that is private and for one that does not exist.
+        Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => bail!(
+            "there is no such folder, and the Hub has no model of that name that you may read \
+             (a private or gated one needs HF_TOKEN)"
+        ),
+        Err(HFError::Request { source, url }) => {
+            let error = anyhow::Error::new(source);
+            let file = url.as_deref().unwrap_or(name);
+            bail!("the download of {file} failed: {}", error.root_cause())
+        }
+        Err(error) => bail!("the download of {name} failed: {error}"),
+    }
+}
+
+struct Download(Progress);
+
+impl ProgressHandler for Download {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else {
+            return;
+        };
+        match event {
+            DownloadEvent::Start { total_bytes, .. } => self.0.set_total(*total_bytes),
+            DownloadEvent::Progress { files } => files
+                .iter()
+                .for_each(|file| self.0.set_done(file.bytes_completed)),
+            DownloadEvent::AggregateProgress {
+                bytes_completed, ..
+            } => self.0.set_done(*bytes_completed),
+            DownloadEvent::Complete => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistyped_path_is_not_sent_to_the_hub() {
+        assert!(is_hub_id("EleutherAI/pythia-1.4b") && is_hub_id("gpt2"));
+        for path in [
+            "", "./model", "/model", "a/b/c", "model/", "~/model", r"C:\m",
+        ] {
+            assert!(!is_hub_id(path), "{path}");
+        }
+    }
+}
