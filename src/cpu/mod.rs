@@ -1,11 +1,26 @@
 //! The CPU back end.
+//!
+//! Every kernel is the same [`walk`] over rows: load a [`tile`] into a buffer of the wide type, fold
+//! it into a small state, merge the states, finish, and store. So the kernels in [`ops`] know
+//! nothing of dtypes, layouts, threads or instruction sets.
 
-use candle_core::backend::BackendDevice;
+mod math;
+mod memory;
+mod normaliser;
+mod ops;
+mod plan;
+mod simd;
+mod threads;
+mod tile;
+mod walk;
+
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::{CpuStorage, DType, Result, Storage};
 
-use crate::backend::{Backend, error};
-use crate::job::Job;
+use crate::backend::Backend;
+use crate::job::{Job, Kernel, Rows};
+use memory::Operands;
+use simd::{Vector, WithVector};
 
 impl Backend for CpuStorage {
     fn of(storage: &Storage) -> Option<&Self> {
@@ -19,15 +34,34 @@ impl Backend for CpuStorage {
         Storage::Cpu(self)
     }
 
-    fn allocate(device: &CpuDevice, dtype: DType, len: usize) -> Result<Self> {
-        device.zeros_impl(&len.into(), dtype)
+    fn allocate(_: &CpuDevice, dtype: DType, len: usize) -> Result<Self> {
+        memory::allocate(dtype, len)
     }
 
-    fn run(_: &CpuDevice, job: Job<Self>) -> Result<()> {
-        Err(error(job.op, "the CPU has no such kernel"))
+    fn run(_: &CpuDevice, mut job: Job<Self>) -> Result<()> {
+        let wide = job.wide();
+        let work = Work {
+            kernel: job.kernel,
+            rows: &job.rows,
+            operands: &Operands::new(job.op, &mut job.operands)?,
+        };
+        simd::dispatch(wide, work);
+        Ok(())
     }
 
     fn on_host(&self) -> Option<&CpuStorage> {
         Some(self)
+    }
+}
+
+struct Work<'a> {
+    kernel: Kernel,
+    rows: &'a Rows,
+    operands: &'a Operands<'a>,
+}
+
+impl WithVector for Work<'_> {
+    fn run<V: Vector>(self) {
+        ops::run::<V>(self.kernel, self.rows, self.operands);
     }
 }

@@ -1,0 +1,166 @@
+//! The few functions that the kernels need, on vectors.
+
+use std::f64::consts::{LN_2, LOG2_E, SQRT_2};
+
+use super::simd::Vector;
+
+/// `(2^f − 1) / f` for `|f| ≤ 1/2`, interpolated at Chebyshev's nodes.
+const POWER_F32: [f64; 6] = [
+    LN_2,
+    2.402265076e-01,
+    5.550357114e-02,
+    9.618082557e-03,
+    1.339086336e-03,
+    1.545316294e-04,
+];
+
+/// The same, by Taylor's series.
+const POWER_F64: [f64; 12] = {
+    let (mut terms, mut i) = ([LN_2; 12], 1);
+    while i < terms.len() {
+        terms[i] = terms[i - 1] * LN_2 / (i + 1) as f64;
+        i += 1;
+    }
+    terms
+};
+
+/// `2 · atanh(s) / s`, in powers of `s²`.
+const LOGARITHM: [f64; 11] = {
+    let (mut terms, mut i) = ([0.; 11], 0);
+    while i < terms.len() {
+        terms[i] = 2. / (2 * i + 1) as f64;
+        i += 1;
+    }
+    terms
+};
+
+/// So few bits of ln 2 that a whole multiple is exact.
+const LN_2_HIGH: f64 = 0.693_145_751_953_125;
+
+#[inline(always)]
+fn polynomial<V: Vector>(x: V, terms: &[f64]) -> V {
+    let mut sum = V::splat(terms[terms.len() - 1]);
+    for i in (0..terms.len() - 1).rev() {
+        sum = sum.mul_add(x, V::splat(terms[i]));
+    }
+    sum
+}
+
+/// An exponent whose power is exactly 0.
+#[inline(always)]
+pub fn underflow<V: Vector>() -> V {
+    V::splat(if V::IS_F64 { -1023. } else { -127. })
+}
+
+#[inline(always)]
+pub fn lowest<V: Vector>() -> V {
+    V::splat(if V::IS_F64 { f64::MIN } else { f32::MIN.into() })
+}
+
+/// Keeps a positive factor from becoming 0 or infinite, either of which would breed NaN.
+pub fn in_range<V: Vector>(factor: f64) -> f64 {
+    let limit = if V::IS_F64 { 1e307 } else { 1e37 };
+    factor.clamp(1. / limit, limit)
+}
+
+/// Adding this rounds a small exponent to a whole number, and leaves it biased in the low bits.
+#[inline(always)]
+fn rounder<V: Vector>() -> V {
+    let whole: u64 = if V::IS_F64 { 3 << 51 } else { 3 << 22 };
+    V::splat(whole as f64) - underflow()
+}
+
+/// `(scale, f, q)`, where `2^exponent = scale · (1 + f · q)`.
+#[inline(always)]
+fn power_parts<V: Vector>(exponent: V) -> (V, V, V) {
+    let exponent = exponent.at_least(underflow());
+    let rounded = exponent + rounder();
+    let fraction = exponent - (rounded - rounder());
+    let terms: &[f64] = if V::IS_F64 { &POWER_F64 } else { &POWER_F32 };
+    let slope = polynomial(fraction, terms);
+    (rounded.low_bits_to_exponent(), fraction, slope)
+}
+
+/// `2^exponent`, of an exponent that is at most 0, or NaN. It is exactly 1 at 0, and 0 at −inf.
+#[inline(always)]
+pub fn power<V: Vector>(exponent: V) -> V {
+    let (scale, fraction, slope) = power_parts(exponent);
+    fraction.mul_add(slope, V::one()) * scale
+}
+
+/// `ln(1 + x)` of a finite `x ≥ 0` or NaN, as an exact multiple of nearly ln 2 and the remainder.
+#[inline(always)]
+pub fn ln_1p_parts<V: Vector>(x: V) -> (V, V) {
+    let sum = x + V::one();
+    let twos = (sum * V::splat(SQRT_2)).exponent();
+    let scale = (rounder::<V>() - twos).low_bits_to_exponent();
+    let fraction = twos.if_eq(V::zero(), x, sum * scale - V::one());
+    let s = fraction / (fraction + V::splat(2.));
+    let series = polynomial(s * s, &LOGARITHM[..if V::IS_F64 { 11 } else { 5 }]);
+    let low = s.mul_add(series, twos * V::splat(LN_2 - LN_2_HIGH));
+    (twos * V::splat(LN_2_HIGH), low)
+}
+
+/// `cap · tanh(scale · x / cap)`, which leaves ±inf as they are.
+#[derive(Clone, Copy)]
+pub struct Cap {
+    cap: f64,
+    rate: f64,
+}
+
+impl Cap {
+    pub fn new<V: Vector>(cap: Option<f64>, scale: f64) -> Option<Self> {
+        let cap = in_range::<V>(cap?);
+        let rate = -in_range::<V>(2. * LOG2_E * (scale / cap));
+        Some(Self { cap, rate })
+    }
+
+    #[inline(always)]
+    pub fn value<V: Vector>(self, x: V) -> V {
+        // From exp − 1, so that the value is precise near 0 too.
+        let (scale, fraction, slope) = power_parts(x.abs() * V::splat(self.rate));
+        let less_one = (fraction * slope).mul_add(scale, scale - V::one());
+        let cap = x.if_lt(V::zero(), V::splat(self.cap), V::splat(-self.cap));
+        x.if_finite(less_one / (less_one + V::splat(2.)) * cap, x)
+    }
+
+    /// The slope of the tanh.
+    #[inline(always)]
+    pub fn slope<V: Vector>(self, x: V) -> V {
+        let decay = power(x.abs() * V::splat(self.rate));
+        let sum = decay + V::one();
+        V::splat(4.) * decay / (sum * sum)
+    }
+}
+
+/// A long sum rounds too often, so every kernel sums this many vectors apart at a time.
+pub const BLOCK: usize = 16;
+
+#[inline(always)]
+pub fn sum<V: Vector>(values: &[V]) -> V {
+    let mut sum = V::zero();
+    for block in values.chunks(BLOCK) {
+        let mut part = V::zero();
+        for &value in block {
+            part = part + value;
+        }
+        sum = sum + part;
+    }
+    sum
+}
+
+/// It passes over NaN, and is −inf if there is nothing else.
+#[inline(always)]
+pub fn max<V: Vector>(values: &[V]) -> V {
+    let (fours, rest) = values.as_chunks::<4>();
+    let mut max = [V::neg_inf(); 4];
+    for four in fours {
+        for i in 0..4 {
+            max[i] = max[i].at_least(four[i]);
+        }
+    }
+    for &value in rest {
+        max[0] = max[0].at_least(value);
+    }
+    max[0].at_least(max[1]).at_least(max[2].at_least(max[3]))
+}

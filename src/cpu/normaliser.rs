@@ -1,0 +1,126 @@
+//! The state of a softmax: `Σ 2^(rate · (z − max)) = 1 + rest`.
+//!
+//! Leaving the max's own term out is what lets a confident row keep its digits. A row with nothing
+//! in it has max −inf and rest −1, and a NaN or +inf makes rest NaN.
+
+use super::math::{self, BLOCK, ln_1p_parts, power, underflow};
+use super::simd::Vector;
+use super::tile::Tile;
+
+#[derive(Clone, Copy)]
+pub struct Normaliser<V> {
+    pub max: V,
+    pub rest: V,
+}
+
+/// Two states as one, with what it takes to merge the sums that go with them.
+pub struct Merged<V> {
+    pub state: Normaliser<V>,
+    /// The exponents by which the terms of each side shrink, and their powers.
+    pub exponents: [V; 2],
+    pub factors: [V; 2],
+}
+
+impl<V: Vector> Normaliser<V> {
+    #[inline(always)]
+    pub fn empty() -> Self {
+        let (max, rest) = (V::neg_inf(), V::splat(-1.));
+        Self { max, rest }
+    }
+
+    /// The state of a tile, and the sum of what `visit(index, z, exponent, power)` returns.
+    ///
+    /// Without `EXACT` a rest below the last place of 1 is lost, which probabilities cannot show
+    /// but their logarithms do.
+    #[inline(always)]
+    pub fn of<const EXACT: bool>(
+        tile: &Tile,
+        z: &mut [V],
+        rate: V,
+        mut visit: impl FnMut(usize, &mut V, V, V) -> V,
+    ) -> (Self, V) {
+        let mut state = Self::empty();
+        state.max = tile.row_max(math::max(z));
+        let (base, zero) = (state.base(), V::zero());
+        let (mut sum, mut ties, mut visited) = (zero, zero, zero);
+        for (block, z) in z.chunks_mut(BLOCK).enumerate() {
+            let (mut part, mut visited_part) = (zero, zero);
+            for (i, z) in z.iter_mut().enumerate() {
+                let exponent = (*z - base) * rate;
+                let term = power(exponent);
+                if EXACT {
+                    ties = z.if_eq(state.max, ties + term, ties);
+                    part = z.if_eq(state.max, part, part + term);
+                } else {
+                    part = part + term;
+                }
+                visited_part = visited_part + visit(block * BLOCK + i, z, exponent, term);
+            }
+            (sum, visited) = (sum + part, visited + visited_part);
+        }
+        if EXACT {
+            state.rest = state.rest + tile.row_sum(ties);
+        }
+        state.rest = state.rest + tile.row_sum(sum);
+        (state, tile.row_sum(visited))
+    }
+
+    #[inline(always)]
+    pub fn exact(tile: &Tile, z: &mut [V], rate: V) -> Self {
+        Self::of::<true>(tile, z, rate, ignore).0
+    }
+
+    #[inline(always)]
+    pub fn merge(self, other: Self, rate: V) -> Merged<V> {
+        let (a, b, zero, one) = (self.max, other.max, V::zero(), V::one());
+        // Two empty states differ by NaN, which this drops.
+        let exponent = underflow::<V>().at_least(zero - (a - b).abs() * rate);
+        let factor = power(exponent);
+        let winner = a.if_lt(b, other.rest, self.rest);
+        let loser = a.if_lt(b, self.rest, other.rest);
+        Merged {
+            state: Self {
+                max: a.at_least(b),
+                rest: (loser + one).mul_add(factor, winner),
+            },
+            exponents: [a.if_lt(b, exponent, zero), a.if_lt(b, zero, exponent)],
+            factors: [a.if_lt(b, factor, one), a.if_lt(b, one, factor)],
+        }
+    }
+
+    #[inline(always)]
+    pub fn if_empty(self, then: V, otherwise: V) -> V {
+        self.rest.if_eq(V::splat(-1.), then, otherwise)
+    }
+
+    /// What to subtract from a value. It is finite for an empty row, since −inf − −inf is NaN.
+    #[inline(always)]
+    pub fn base(self) -> V {
+        self.max.if_eq(V::neg_inf(), V::zero(), self.max)
+    }
+
+    /// 0 for an empty row, so that its probabilities are 0.
+    #[inline(always)]
+    pub fn inverse(self) -> V {
+        self.if_empty(V::zero(), V::one() / (V::one() + self.rest))
+    }
+
+    /// 0 for an empty row, so that its log-probabilities are −inf.
+    #[inline(always)]
+    pub fn log_sum(self) -> V {
+        let (high, low) = ln_1p_parts(self.rest.at_least(V::zero()));
+        high + low
+    }
+
+    /// The max and the logarithm cancel for a row of log-probabilities, so the exact part goes first.
+    #[inline(always)]
+    pub fn log_sum_exp(self, unit: V) -> V {
+        let (high, low) = ln_1p_parts(self.rest.at_least(V::zero()));
+        self.max.mul_add(unit, high) + low
+    }
+}
+
+#[inline(always)]
+fn ignore<V: Vector>(_: usize, _: &mut V, _: V, _: V) -> V {
+    V::zero()
+}

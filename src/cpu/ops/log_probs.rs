@@ -1,0 +1,154 @@
+//! Log-sum-exp and entropy from one read, and ranks and the top k from a second, out of the cache.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use super::top_k::TopK;
+use crate::cpu::math::{Cap, in_range, underflow};
+use crate::cpu::normaliser::Normaliser;
+use crate::cpu::simd::Vector;
+use crate::cpu::tile::{Buffer, TILE, Tile};
+use crate::cpu::walk::{Op, Scratch};
+use crate::job::kernels::X;
+use crate::job::kernels::log_probs::{
+    ENTROPY, LOG_SUM_EXP, Options, TEMPERATURES, TOKEN_LOGPROBS, TOKEN_RANKS, TOKENS, TOP_IDS,
+    TOP_LOGPROBS,
+};
+
+pub struct LogProbs {
+    options: Options,
+    cap: Option<Cap>,
+}
+
+/// A token whose log-probability is wanted.
+struct Token {
+    logit: f64,
+    rank: u32,
+}
+
+impl LogProbs {
+    pub fn new<V: Vector>(options: Options) -> Self {
+        let cap = Cap::new::<V>(options.cap, 1.);
+        Self { options, cap }
+    }
+
+    /// One over the row's temperature.
+    #[inline(always)]
+    fn unit<V: Vector>(&self, row: &Tile) -> f64 {
+        let temperature = match row.has(TEMPERATURES) {
+            true => row.array(TEMPERATURES).float(row.at(TEMPERATURES, 0, 0)),
+            false => self.options.temperature,
+        };
+        match temperature == 0. {
+            true => 1.,
+            false => in_range::<V>(1. / temperature),
+        }
+    }
+
+    /// The row's tokens, each of rank 1 so far. The op has refused any that is out of range.
+    fn tokens(&self, row: &Tile) -> Vec<Token> {
+        let token = |i| {
+            let ids = row.array(TOKENS);
+            let id = ids.integer(row.at(TOKENS, 0, 0) + i * ids.step);
+            let logit = logit(row, id as usize);
+            Token { logit, rank: 1 }
+        };
+        (0..self.options.tokens).map(token).collect()
+    }
+
+    /// The row's tokens with their ranks, and the ids of the top k.
+    #[inline(always)]
+    fn compare<V: Vector>(&self, row: &Tile, x: &mut Buffer<V>) -> (Vec<Token>, Vec<usize>) {
+        let (classes, k) = (row.plan.run.size, self.options.top_k);
+        let (mut tokens, mut top) = (self.tokens(row), TopK::new(k));
+        for first in (0..classes).step_by(TILE * V::LANES) {
+            let tile = row.with_cols(first..classes.min(first + TILE * V::LANES));
+            tile.load(X, x);
+            tile.pad(x, V::neg_inf());
+            for token in &mut tokens {
+                let (logit, mut larger) = (V::splat(token.logit), V::zero());
+                for &x in x.iter() {
+                    larger = larger + logit.if_lt(x, V::one(), V::zero());
+                }
+                token.rank += larger.sum_of_lanes() as u32;
+            }
+            top.survey(x);
+        }
+        (tokens, top.ids(row, x))
+    }
+}
+
+fn logit(row: &Tile, id: usize) -> f64 {
+    row.array(X).float(row.at(X, 0, id))
+}
+
+impl<V: Vector> Op<V> for LogProbs {
+    /// With `Σ power · exponent`, for the entropy.
+    type State = (Normaliser<V>, V);
+    type Finished = ();
+
+    const MAY_CROSS: bool = false;
+
+    #[inline(always)]
+    fn empty(&self) -> Self::State {
+        (Normaliser::empty(), V::zero())
+    }
+
+    #[inline(always)]
+    fn fold(&self, tile: &Tile, [z, ..]: &mut Scratch<V>) -> Self::State {
+        #[inline(always)]
+        fn tilt<V: Vector>(_: usize, _: &mut V, exponent: V, power: V) -> V {
+            power * exponent.at_least(underflow())
+        }
+
+        tile.load(X, z);
+        if let Some(cap) = self.cap {
+            for z in z.iter_mut() {
+                *z = cap.value(*z);
+            }
+        }
+        tile.pad(z, V::neg_inf());
+        Normaliser::of::<true>(tile, z, V::splat(self.unit::<V>(tile) * LOG2_E), tilt)
+    }
+
+    #[inline(always)]
+    fn merge(&self, row: &Tile, a: Self::State, b: Self::State) -> Self::State {
+        let merged = a.0.merge(b.0, V::splat(self.unit::<V>(row) * LOG2_E));
+        let first = (V::one() + a.0.rest).mul_add(merged.exponents[0], a.1) * merged.factors[0];
+        let second = (V::one() + b.0.rest).mul_add(merged.exponents[1], b.1) * merged.factors[1];
+        (merged.state, first + second)
+    }
+
+    #[inline(always)]
+    fn finish(&self, row: &Tile, (normaliser, tilt): Self::State, [x, ..]: &mut Scratch<V>) {
+        let (unit, log_sum) = (V::splat(self.unit::<V>(row)), normaliser.log_sum());
+        row.report(LOG_SUM_EXP, normaliser.log_sum_exp(unit));
+        row.report(
+            ENTROPY,
+            log_sum - tilt * normaliser.inverse() * V::splat(LN_2),
+        );
+        if self.options.tokens == 0 && self.options.top_k == 0 {
+            return;
+        }
+
+        let (tokens, top) = self.compare(row, x);
+        let chosen = tokens.iter().map(|token| (token.logit, token.rank));
+        let best = top.iter().map(|&id| (logit(row, id), id as u32));
+        let lists: [(_, _, Vec<_>); 2] = [
+            (TOKEN_LOGPROBS, TOKEN_RANKS, chosen.collect()),
+            (TOP_LOGPROBS, TOP_IDS, best.collect()),
+        ];
+        for (floats, integers, list) in lists {
+            for (i, &(logit, integer)) in list.iter().enumerate() {
+                let mut z = V::splat(logit);
+                if let Some(cap) = self.cap {
+                    z = cap.value(z);
+                }
+                let log_probability =
+                    z.if_eq(V::neg_inf(), z, (z - normaliser.base()) * unit - log_sum);
+                row.report_at(floats, i, list.len(), log_probability);
+                let integers = row.array(integers);
+                integers.set(integers.offset + row.number(0) * list.len() + i, integer);
+            }
+        }
+    }
+}

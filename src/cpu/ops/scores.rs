@@ -1,0 +1,162 @@
+//! The scores of a softmax, `z = softcap(scale · x) + alibi + bias`, with −inf where one is dropped.
+
+use std::f64::consts::LOG2_E;
+use std::ops::Range;
+
+use crate::cpu::math::{Cap, in_range, lowest, power};
+use crate::cpu::memory::Operands;
+use crate::cpu::normaliser::Normaliser;
+use crate::cpu::simd::Vector;
+use crate::cpu::tile::{Buffer, Tile};
+use crate::job::kernels::X;
+use crate::job::kernels::softmax::{BIAS, DROP, KEEP, LENGTHS, Options, QUERY, SINKS, SLOPES};
+
+pub struct Scores {
+    pub options: Options,
+    pub cap: Option<Cap>,
+    pub scale: f64,
+    /// What a score is worth. If nothing is added to `x`, the scale waits here until the max has
+    /// been subtracted, so that an offset costs no accuracy.
+    pub unit: f64,
+    banded: bool,
+    /// Whether the scores are anything but `x`.
+    shaped: bool,
+}
+
+/// How a row's powers become probabilities, and their logarithms.
+pub struct Finished<V> {
+    pub base: V,
+    pub inverse: V,
+    pub log_sum: V,
+}
+
+impl Scores {
+    pub fn new<V: Vector>(options: Options, operands: &Operands) -> Self {
+        let scale = in_range::<V>(options.scale);
+        let scaled = options.cap.is_some() || operands.has(SLOPES) || operands.has(BIAS);
+        Self {
+            options,
+            cap: Cap::new::<V>(options.cap, options.scale),
+            scale,
+            unit: if scaled { 1. } else { scale },
+            banded: operands.has(QUERY) || operands.has(LENGTHS),
+            shaped: scaled || operands.has(KEEP) || operands.has(DROP),
+        }
+    }
+
+    #[inline(always)]
+    pub fn rate<V: Vector>(&self) -> V {
+        V::splat(self.unit * LOG2_E)
+    }
+
+    /// The keys that any of the rows keeps.
+    #[inline(always)]
+    pub fn live(&self, rows: &Tile) -> Range<usize> {
+        if !self.banded {
+            return 0..rows.plan.run.size;
+        }
+        let bands = (0..rows.rows()).map(|row| self.band(rows, row).1);
+        let union = bands.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        union.unwrap_or_default()
+    }
+
+    /// The place of a row's query, and the keys that it keeps.
+    #[inline(always)]
+    fn band(&self, tile: &Tile, row: usize) -> (i64, Range<usize>) {
+        let mut length = tile.plan.run.size as i64;
+        if tile.has(LENGTHS) {
+            length = length.min(tile.array(LENGTHS).integer(tile.at(LENGTHS, row, 0)));
+        }
+        let place = tile.at(QUERY, row, 0) as i64 + length - self.options.queries as i64;
+        let start = place.saturating_sub_unsigned(self.options.left as u64);
+        let end = (place + 1).saturating_add_unsigned(self.options.right as u64);
+        let key = |key: i64| key.max(0).min(length) as usize;
+        (place, key(start)..key(end))
+    }
+
+    #[inline(always)]
+    pub fn load<V: Vector>(&self, tile: &Tile, z: &mut Buffer<V>, spare: &mut Buffer<V>) {
+        tile.load(X, z);
+        if self.shaped || self.banded && tile.plan.across {
+            V::enable(
+                #[inline(always)]
+                || self.shape(tile, z, spare),
+            );
+        }
+        tile.pad(z, V::neg_inf());
+    }
+
+    #[inline(always)]
+    fn shape<V: Vector>(&self, tile: &Tile, z: &mut [V], spare: &mut Buffer<V>) {
+        let (dropped, zero) = (V::neg_inf(), V::zero());
+        let mut scale = V::splat(self.scale);
+        if let Some(cap) = self.cap {
+            for z in &mut *z {
+                *z = cap.value(*z);
+            }
+            scale = V::one();
+        }
+        if tile.has(SLOPES) {
+            let slope = zero - tile.per_row(SLOPES);
+            let place: V = tile.by_row(|row| (self.band(tile, row).0 - tile.first as i64) as f64);
+            let (mut col, step) = tile.columns::<V>();
+            for z in &mut *z {
+                let sum = slope.mul_add((place - col).abs(), *z * scale);
+                *z = z.if_eq(dropped, dropped, sum.at_least(lowest()));
+                col = col + step;
+            }
+            scale = V::one();
+        }
+        if tile.has(BIAS) {
+            tile.load(BIAS, spare);
+            for (z, &bias) in z.iter_mut().zip(spare.iter()) {
+                let sum = z.mul_add(scale, bias).at_least(lowest());
+                *z = z.if_eq(dropped, dropped, bias.if_eq(dropped, dropped, sum));
+            }
+        }
+        if tile.has(KEEP) {
+            tile.load(KEEP, spare);
+            for (z, flag) in z.iter_mut().zip(spare.iter()) {
+                *z = flag.if_eq(zero, dropped, *z);
+            }
+        }
+        if tile.has(DROP) {
+            tile.load(DROP, spare);
+            for (z, flag) in z.iter_mut().zip(spare.iter()) {
+                *z = flag.if_eq(zero, *z, dropped);
+            }
+        }
+        if self.banded && tile.plan.across {
+            let within = |key: usize| key.saturating_sub(tile.first) as f64;
+            let start: V = tile.by_row(|row| within(self.band(tile, row).1.start));
+            let end: V = tile.by_row(|row| within(self.band(tile, row).1.end));
+            for (col, z) in z.iter_mut().enumerate() {
+                let col = V::splat(col as f64);
+                *z = col.if_lt(start, dropped, col.if_lt(end, *z, dropped));
+            }
+        }
+    }
+
+    /// Lets the sink join the normaliser. The logarithm is taken only if `log` asks for it.
+    #[inline(always)]
+    pub fn finish<V: Vector>(&self, rows: &Tile, state: Normaliser<V>, log: bool) -> Finished<V> {
+        let (zero, one) = (V::zero(), V::one());
+        let (mut joined, mut share, mut excess) = (state, one, zero);
+        if rows.has(SINKS) {
+            let sink: V = rows.per_row(SINKS);
+            let above = state.max.mul_add(V::splat(-self.unit), sink);
+            let above = sink.if_eq(V::splat(f64::INFINITY), V::splat(f64::NAN), above);
+            // Whichever of the sink and the max is smaller is scaled down, so nothing overflows.
+            let ratio = power(above.abs() * V::splat(-LOG2_E));
+            let rest = zero.if_lt(above, (one + state.rest) * ratio, state.rest + ratio);
+            joined.rest = state.if_empty(state.rest, rest);
+            share = zero.if_lt(above, ratio, one);
+            excess = state.if_empty(zero, zero.at_least(above));
+        }
+        Finished {
+            base: state.base(),
+            inverse: share * joined.inverse(),
+            log_sum: if log { excess + joined.log_sum() } else { zero },
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! How rows are cut into groups and pieces. It depends on the layout alone, never on the threads.
+
+use std::ops::Range;
+
+use super::memory::Operands;
+use super::tile::TILE;
+use crate::job::kernels::X;
+use crate::job::{Axis, Rows, SLOTS};
+
+/// Rows up to this wide are too short to repay the reductions across lanes.
+const SHORT_ROW: usize = 32;
+/// The columns in a piece of a long row across lanes: each is a stream for the prefetcher to follow.
+const STREAMS: usize = 32;
+
+pub struct Plan<'a> {
+    pub operands: &'a Operands<'a>,
+    /// Whether each lane has a row of its own. Otherwise the lanes lie along one row.
+    pub across: bool,
+    /// The dim along which the rows of a group are neighbours.
+    pub neighbours: Dim,
+    outer: Vec<Dim>,
+    segments: Vec<Axis>,
+    pub run: Axis,
+    pub rows: usize,
+    pub group_rows: usize,
+    pub groups: usize,
+    piece_cols: usize,
+    pub pieces: usize,
+}
+
+/// A dim that tells rows apart, with its stride in the numbering of the rows.
+#[derive(Clone, Copy)]
+pub struct Dim {
+    pub axis: Axis,
+    pub row_stride: usize,
+}
+
+/// The rows that one vector serves: a single one, or across lanes up to one a lane.
+#[derive(Clone, Copy)]
+pub struct Group {
+    /// Where the first row starts in each operand.
+    pub offsets: [usize; SLOTS],
+    /// Its number.
+    pub row: usize,
+    /// How many rows there are from it on along [`Plan::neighbours`].
+    pub rows_left: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, may_cross: bool) -> Self {
+        let (mut segments, mut run) = (rows.segments.clone(), rows.run);
+        let longest = segments.iter_mut().max_by_key(|axis| axis.size);
+        if let Some(longest) = longest.filter(|axis| run.size < 8 && axis.size > run.size) {
+            std::mem::swap(longest, &mut run);
+        }
+
+        let (mut outer, mut count) = (Vec::with_capacity(rows.outer.len()), 1);
+        for &axis in rows.outer.iter().rev() {
+            let row_stride = count;
+            outer.push(Dim { axis, row_stride });
+            count *= axis.size;
+        }
+        let crossed = dim_to_cross(&outer, run, lanes).filter(|_| may_cross);
+        let neighbours = match outer.is_empty() {
+            true => Dim {
+                axis: Axis::new(1),
+                row_stride: 0,
+            },
+            false => outer.remove(crossed.unwrap_or(0)),
+        };
+
+        let across = crossed.is_some();
+        let (group_rows, piece_cols) = match across {
+            true if run.size <= TILE => (lanes, TILE),
+            true => (lanes, STREAMS),
+            false => (1, TILE * lanes),
+        };
+        let lines = count / neighbours.axis.size;
+        let segment_count: usize = segments.iter().map(|axis| axis.size).product();
+        Self {
+            operands,
+            across,
+            neighbours,
+            outer,
+            segments,
+            run,
+            rows: count,
+            group_rows,
+            groups: lines * neighbours.axis.size.div_ceil(group_rows),
+            piece_cols,
+            pieces: segment_count * run.size.div_ceil(piece_cols),
+        }
+    }
+
+    /// The number of elements in a row.
+    pub fn width(&self) -> usize {
+        let segments = self.segments.iter().map(|axis| axis.size);
+        segments.product::<usize>() * self.run.size
+    }
+
+    pub fn group(&self, index: usize) -> Group {
+        let size = self.neighbours.axis.size;
+        let per_line = size.div_ceil(self.group_rows);
+        let (mut line, first) = (index / per_line, index % per_line * self.group_rows);
+        let offset = |slot| self.operands.get(slot).map_or(0, |array| array.offset);
+        let mut group = Group {
+            offsets: std::array::from_fn(offset),
+            row: 0,
+            rows_left: size - first,
+        };
+        group.step(&self.neighbours, first);
+        for dim in &self.outer {
+            group.step(dim, line % dim.axis.size);
+            line /= dim.axis.size;
+        }
+        group
+    }
+
+    /// Turns group `index` into the next, with no division but at the end of a line.
+    #[inline(always)]
+    pub fn advance(&self, group: &mut Group, index: usize) {
+        if group.rows_left > self.group_rows {
+            group.rows_left -= self.group_rows;
+            group.step(&self.neighbours, self.group_rows);
+        } else if index + 1 < self.groups {
+            *group = self.group(index + 1);
+        }
+    }
+
+    /// How far a piece's segment is from the start of its row in each operand, and its columns.
+    #[inline(always)]
+    pub fn piece(&self, index: usize) -> ([usize; SLOTS], Range<usize>) {
+        let per_segment = self.run.size.div_ceil(self.piece_cols);
+        let (mut segment, first) = (index / per_segment, index % per_segment * self.piece_cols);
+        let mut shift = [0; SLOTS];
+        for axis in self.segments.iter().rev() {
+            add(&mut shift, &axis.strides, segment % axis.size);
+            segment /= axis.size;
+        }
+        (shift, first..self.run.size.min(first + self.piece_cols))
+    }
+}
+
+impl Group {
+    #[inline(always)]
+    fn step(&mut self, dim: &Dim, steps: usize) {
+        add(&mut self.offsets, &dim.axis.strides, steps);
+        self.row += dim.row_stride * steps;
+    }
+
+    #[inline(always)]
+    pub fn shifted(mut self, shift: &[usize; SLOTS]) -> Self {
+        add(&mut self.offsets, shift, 1);
+        self
+    }
+}
+
+#[inline(always)]
+fn add(offsets: &mut [usize; SLOTS], strides: &[usize; SLOTS], steps: usize) {
+    for slot in 0..SLOTS {
+        offsets[slot] += strides[slot] * steps;
+    }
+}
+
+/// The dim to lay across the lanes, if rows are closer together than columns, or short.
+fn dim_to_cross(outer: &[Dim], run: Axis, lanes: usize) -> Option<usize> {
+    let fills = |dim: &Dim, least: usize| lanes > 1 && dim.axis.size >= least;
+    let dense = |dim: &Dim| run.strides[X] != 1 && dim.axis.strides[X] == 1 && fills(dim, 3);
+    let short = |dim: &Dim| run.size <= SHORT_ROW && fills(dim, lanes / 2);
+    let first = |test: &dyn Fn(&Dim) -> bool| outer.iter().position(test);
+    first(&|dim| dense(dim) && fills(dim, lanes / 2))
+        .or_else(|| first(&short))
+        .or_else(|| first(&dense))
+}

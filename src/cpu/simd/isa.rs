@@ -1,0 +1,159 @@
+//! What pulp lacks for f32 vectors, in plain loops that an instruction set may replace.
+
+use std::ptr::copy_nonoverlapping;
+
+use candle_core::{DType, WithDType};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use pulp::Simd;
+use pulp::bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
+use super::MAX_LANES;
+
+pub trait Isa: Simd {
+    fn is_present() -> bool;
+
+    /// Proof that the CPU has these instructions, which `dispatch` has seen to.
+    fn token() -> Self;
+
+    fn enable<R>(body: impl FnOnce() -> R) -> R;
+
+    /// # Safety
+    /// As for [`Vector::load`](super::Vector::load).
+    #[inline(always)]
+    unsafe fn load<T: WithDType>(from: *const T, count: usize) -> Self::f32s {
+        let mut vector = Self::f32s::zeroed();
+        let wide: &mut [f32] = lanes_mut(&mut vector);
+        // SAFETY: the caller vouches for `count` elements, and each cast is to the type `T` is.
+        unsafe {
+            match T::DTYPE {
+                DType::F16 => {
+                    padded(from.cast::<f16>(), count)[..wide.len()].convert_to_f32_slice(wide);
+                }
+                DType::BF16 => {
+                    for (wide, half) in wide.iter_mut().zip(padded(from.cast::<bf16>(), count)) {
+                        *wide = f32::from_bits(u32::from(half.to_bits()) << 16);
+                    }
+                }
+                _ => {
+                    for (wide, value) in wide.iter_mut().zip(padded(from, count)) {
+                        *wide = value.to_f64() as f32;
+                    }
+                }
+            }
+        }
+        vector
+    }
+
+    /// # Safety
+    /// As for [`Vector::store`](super::Vector::store).
+    #[inline(always)]
+    unsafe fn store<T: WithDType>(vector: Self::f32s, to: *mut T, count: usize) {
+        let wide: &[f32] = lanes(&vector);
+        // SAFETY: the caller vouches for `count` elements, and each cast is to the type `T` is.
+        unsafe {
+            match T::DTYPE {
+                DType::F16 => {
+                    let mut halves = [f16::ZERO; MAX_LANES];
+                    halves[..wide.len()].convert_from_f32_slice(wide);
+                    copy_nonoverlapping(halves.as_ptr(), to.cast(), count);
+                }
+                DType::BF16 => {
+                    let rounded = round_to_bf16::<Self>(vector);
+                    for (i, &bits) in lanes::<_, u32>(&rounded)[..count].iter().enumerate() {
+                        to.add(i).cast::<u16>().write(bits as u16);
+                    }
+                }
+                _ => {
+                    for (i, &value) in wide[..count].iter().enumerate() {
+                        to.add(i).write(T::from_f64(value.into()));
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn zip(a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        zip::<_, f32>(a, b)
+    }
+}
+
+impl Isa for pulp::Scalar {
+    fn is_present() -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn token() -> Self {
+        Self::new()
+    }
+
+    fn enable<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Isa for pulp::aarch64::Neon {
+    fn is_present() -> bool {
+        Self::is_available()
+    }
+
+    #[inline(always)]
+    fn token() -> Self {
+        // SAFETY: `dispatch` names this type only if it is present.
+        unsafe { Self::new_unchecked() }
+    }
+
+    #[inline(always)]
+    fn enable<R>(body: impl FnOnce() -> R) -> R {
+        Self::token().vectorize(body)
+    }
+}
+
+#[inline(always)]
+pub fn lanes<R: Pod, T: Pod>(register: &R) -> &[T] {
+    cast_slice(std::slice::from_ref(register))
+}
+
+#[inline(always)]
+pub fn lanes_mut<R: Pod, T: Pod>(register: &mut R) -> &mut [T] {
+    cast_slice_mut(std::slice::from_mut(register))
+}
+
+/// # Safety
+/// `count` elements must be readable, and no more than `MAX_LANES`.
+#[inline(always)]
+pub unsafe fn padded<T: WithDType>(from: *const T, count: usize) -> [T; MAX_LANES] {
+    let mut values = [T::zero(); MAX_LANES];
+    // SAFETY: the caller vouches for both sides.
+    unsafe { copy_nonoverlapping(from, values.as_mut_ptr(), count) };
+    values
+}
+
+#[inline(always)]
+pub fn zip<R: Pod, T: Pod>(a: R, b: R) -> [R; 2] {
+    let mut both = [a, b];
+    let mixed: &mut [T] = cast_slice_mut(&mut both);
+    for i in 0..mixed.len() / 2 {
+        (mixed[2 * i], mixed[2 * i + 1]) = (lanes(&a)[i], lanes(&b)[i]);
+    }
+    both
+}
+
+/// The nearest bf16, ties to even, in the low half of each lane.
+#[inline(always)]
+pub fn round_to_bf16<S: Isa>(values: S::f32s) -> S::u32s {
+    let simd = S::token();
+    let (bits, sixteen) = (simd.transmute_u32s_f32s(values), simd.splat_u32s(16));
+    let odd = simd.and_u32s(
+        simd.wrapping_dyn_shr_u32s(bits, sixteen),
+        simd.splat_u32s(1),
+    );
+    let rounded = simd.add_u32s(simd.add_u32s(bits, simd.splat_u32s(0x7fff)), odd);
+    // The carry could turn a NaN into something else.
+    let is_number = simd.equal_f32s(values, values);
+    let rounded = simd.select_u32s(is_number, rounded, simd.splat_u32s(f32::NAN.to_bits()));
+    simd.wrapping_dyn_shr_u32s(rounded, sixteen)
+}

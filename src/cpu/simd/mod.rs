@@ -1,0 +1,155 @@
+//! One vector type for each wide dtype and instruction set, chosen at run time.
+//!
+//! The types are private to this module, and [`dispatch`] hands one out only if the CPU has its
+//! instructions. Code that uses a vector must be inlined into [`Vector::enable`] to be fast, which
+//! is why the kernels are `#[inline(always)]` and keep vectors out of iterator adaptors.
+
+mod isa;
+mod vectors;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use candle_core::{DType, WithDType};
+
+use isa::Isa;
+use vectors::{F32s, F64s};
+
+pub const MAX_LANES: usize = 16;
+
+/// Lanes of f32 or f64. Single values come and go as f64, which holds either exactly.
+pub trait Vector:
+    Copy
+    + Send
+    + Sync
+    + 'static
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+{
+    const LANES: usize;
+    const IS_F64: bool;
+
+    /// Runs `body` with the vector's instructions switched on.
+    fn enable<R>(body: impl FnOnce() -> R) -> R;
+
+    fn splat(value: f64) -> Self;
+    /// Each lane's own number.
+    fn iota() -> Self;
+    fn get(self, lane: usize) -> f64;
+    fn set(&mut self, lane: usize, value: f64);
+
+    /// `self · factor + term`, which may be rounded once or twice.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    fn abs(self) -> Self;
+    fn if_eq(self, other: Self, then: Self, otherwise: Self) -> Self;
+    fn if_lt(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// Shifts the bits left by the width of the mantissa.
+    fn low_bits_to_exponent(self) -> Self;
+    /// `floor(log2(self))`, of a positive and normal value.
+    fn exponent(self) -> Self;
+
+    fn sum_of_lanes(self) -> f64;
+    /// No lane may be NaN.
+    fn max_of_lanes(self) -> f64;
+    /// The lanes of both in turn.
+    fn zip(self, other: Self) -> [Self; 2];
+
+    /// Converts `count` elements, and leaves 0 in the other lanes.
+    ///
+    /// # Safety
+    /// They must be readable, and no more than `LANES`.
+    unsafe fn load<T: WithDType>(from: *const T, count: usize) -> Self;
+
+    /// Rounds the first `count` lanes to a float dtype.
+    ///
+    /// # Safety
+    /// That many elements must be writable, and no more than `LANES`.
+    unsafe fn store<T: WithDType>(self, to: *mut T, count: usize);
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.)
+    }
+
+    #[inline(always)]
+    fn one() -> Self {
+        Self::splat(1.)
+    }
+
+    #[inline(always)]
+    fn neg_inf() -> Self {
+        Self::splat(f64::NEG_INFINITY)
+    }
+
+    /// The larger of the two, or `self` if either is NaN.
+    #[inline(always)]
+    fn at_least(self, floor: Self) -> Self {
+        self.if_lt(floor, floor, self)
+    }
+
+    #[inline(always)]
+    fn if_finite(self, then: Self, otherwise: Self) -> Self {
+        let inf = Self::splat(f64::INFINITY);
+        self.abs().if_lt(inf, then, otherwise)
+    }
+
+    /// A product in which a weight of 0 wins over an infinity or a NaN.
+    #[inline(always)]
+    fn weigh(self, value: Self) -> Self {
+        self.if_eq(Self::zero(), Self::zero(), self * value)
+    }
+}
+
+/// A closure that is generic over the vector.
+pub trait WithVector {
+    fn run<V: Vector>(self);
+}
+
+pub fn dispatch(wide: DType, work: impl WithVector) {
+    fn with<S: Isa>(wide: DType, work: impl WithVector) {
+        match wide {
+            DType::F64 => work.run::<F64s<S>>(),
+            _ => work.run::<F32s<S>>(),
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    if usable::<pulp::x86::V4>() {
+        return with::<pulp::x86::V4>(wide, work);
+    } else if usable::<pulp::x86::V3>() {
+        return with::<pulp::x86::V3>(wide, work);
+    }
+    #[cfg(target_arch = "aarch64")]
+    if usable::<pulp::aarch64::Neon>() {
+        return with::<pulp::aarch64::Neon>(wide, work);
+    }
+    with::<pulp::Scalar>(wide, work)
+}
+
+fn usable<S: Isa>() -> bool {
+    #[cfg(test)]
+    if S::F32_LANES > LANE_LIMIT.get() {
+        return false;
+    }
+    S::is_present()
+}
+
+#[cfg(test)]
+thread_local! {
+    /// Rules out the instruction sets with more f32 lanes than this.
+    pub static LANE_LIMIT: std::cell::Cell<usize> = const { std::cell::Cell::new(MAX_LANES) };
+}
+
+/// Turns the rows of a square of `LANES` vectors into its columns.
+#[inline(always)]
+pub fn transpose<V: Vector>(square: &mut [V; MAX_LANES]) {
+    for _ in 0..V::LANES.ilog2() {
+        let before = *square;
+        for i in 0..V::LANES / 2 {
+            [square[2 * i], square[2 * i + 1]] = before[i].zip(before[i + V::LANES / 2]);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Conversions and shuffles for AVX-512 and AVX2.
+
+use std::arch::x86_64::*;
+use std::ptr::copy_nonoverlapping;
+
+use candle_core::{DType, WithDType};
+use pulp::cast;
+use pulp::x86::{V3, V4};
+
+use super::isa::{Isa, padded, round_to_bf16};
+
+impl Isa for V4 {
+    fn is_present() -> bool {
+        Self::is_available()
+    }
+
+    #[inline(always)]
+    fn token() -> Self {
+        // SAFETY: `dispatch` names this type only if it is present.
+        unsafe { Self::new_unchecked() }
+    }
+
+    #[inline(always)]
+    fn enable<R>(body: impl FnOnce() -> R) -> R {
+        Self::token().vectorize(body)
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: WithDType>(from: *const T, count: usize) -> Self::f32s {
+        let mask = ((1u32 << count) - 1) as u16;
+        // SAFETY: the instructions are present, and touch only the elements that the mask names.
+        cast(unsafe {
+            match T::DTYPE {
+                DType::F32 => _mm512_maskz_loadu_ps(mask, from.cast()),
+                DType::F16 => _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(mask, from.cast())),
+                DType::BF16 => {
+                    let halves = _mm256_maskz_loadu_epi16(mask, from.cast());
+                    _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
+                }
+                DType::U8 => {
+                    let bytes = _mm_maskz_loadu_epi8(mask, from.cast());
+                    _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes))
+                }
+                _ => cast(padded(from, count).map(|value| value.to_f64() as f32)),
+            }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: WithDType>(vector: Self::f32s, to: *mut T, count: usize) {
+        let mask = ((1u32 << count) - 1) as u16;
+        // SAFETY: the instructions are present, and touch only the elements that the mask names.
+        unsafe {
+            let halves = match T::DTYPE {
+                DType::F32 => return _mm512_mask_storeu_ps(to.cast(), mask, cast(vector)),
+                DType::F16 => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector)),
+                DType::BF16 => _mm512_cvtepi32_epi16(cast(round_to_bf16::<Self>(vector))),
+                _ => unreachable!("a job that writes f64 computes in f64"),
+            };
+            _mm256_mask_storeu_epi16(to.cast(), mask, halves);
+        }
+    }
+
+    #[inline(always)]
+    fn zip(a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        let low: [u32; 16] = [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23];
+        let high: [u32; 16] = [8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31];
+        let (avx, a, b) = (Self::token().avx512f, cast(a), cast(b));
+        [
+            cast(avx._mm512_permutex2var_ps(a, cast(low), b)),
+            cast(avx._mm512_permutex2var_ps(a, cast(high), b)),
+        ]
+    }
+}
+
+/// With F16C, which pulp leaves out of this level.
+impl Isa for V3 {
+    fn is_present() -> bool {
+        Self::is_available() && is_x86_feature_detected!("f16c")
+    }
+
+    #[inline(always)]
+    fn token() -> Self {
+        // SAFETY: `dispatch` names this type only if it is present.
+        unsafe { Self::new_unchecked() }
+    }
+
+    #[inline(always)]
+    fn enable<R>(body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `dispatch` names this type only if it is present.
+        unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: WithDType>(from: *const T, count: usize) -> Self::f32s {
+        // SAFETY: the instructions are present, and the caller vouches for `count` elements.
+        cast(unsafe {
+            if T::DTYPE == DType::F32 && count < 8 {
+                return cast(_mm256_maskload_ps(from.cast(), first_lanes(count)));
+            }
+            let values = padded(from, count);
+            let from = values.as_ptr();
+            match T::DTYPE {
+                DType::F32 => _mm256_loadu_ps(from.cast()),
+                DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                DType::BF16 => {
+                    let halves = _mm_loadu_si128(from.cast());
+                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
+                }
+                DType::U8 => _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from.cast()))),
+                _ => _mm256_loadu_ps(values.map(|value| value.to_f64() as f32).as_ptr()),
+            }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: WithDType>(vector: Self::f32s, to: *mut T, count: usize) {
+        // SAFETY: the instructions are present, and the caller vouches for `count` elements.
+        unsafe {
+            let narrow = match T::DTYPE {
+                DType::F32 => return copy_nonoverlapping((&raw const vector).cast(), to, count),
+                DType::F16 => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector)),
+                DType::BF16 => {
+                    let [low, high]: [__m128i; 2] = cast(round_to_bf16::<Self>(vector));
+                    _mm_packus_epi32(low, high)
+                }
+                _ => unreachable!("a job that writes f64 computes in f64"),
+            };
+            copy_nonoverlapping((&raw const narrow).cast(), to, count);
+        }
+    }
+
+    #[inline(always)]
+    fn zip(a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        let (avx, a, b) = (Self::token().avx, cast(a), cast(b));
+        let (low, high) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
+        [
+            cast(avx._mm256_permute2f128_ps::<0x20>(low, high)),
+            cast(avx._mm256_permute2f128_ps::<0x31>(low, high)),
+        ]
+    }
+}
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __m256i {
+    let (simd, lanes) = (V3::token(), cast([0i32, 1, 2, 3, 4, 5, 6, 7]));
+    let count = simd.avx._mm256_set1_epi32(count as i32);
+    simd.avx2._mm256_cmpgt_epi32(count, lanes)
+}

@@ -1,0 +1,279 @@
+//! The walk that every kernel takes: fold, merge, finish, store.
+//!
+//! States are merged in an order that the plan fixes, so the threads never change a result.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::memory::Operands;
+use super::plan::Plan;
+use super::simd::Vector;
+use super::threads;
+use super::tile::{Buffer, Tile};
+use crate::job::Rows;
+use crate::job::kernels::OUT;
+
+pub type Scratch<V> = [Buffer<V>; 4];
+
+/// The most pieces that are merged one after another. Beyond that the merges form a tree.
+const CHAIN: usize = 16;
+/// The most spans of a row that threads fold apart.
+const SPANS: usize = 64;
+
+/// A kernel. Its methods must be `#[inline(always)]`.
+pub trait Op<V: Vector>: Sync {
+    type State: Copy + Send + Sync;
+    /// What `store` needs to know of a whole row.
+    type Finished: Sync;
+
+    /// Whether a tile may have several rows.
+    const MAY_CROSS: bool = true;
+
+    /// Without a fold, `finish` gets the empty state.
+    fn folds(&self) -> bool {
+        true
+    }
+
+    /// The columns that are read. The output of the others is `outside`.
+    #[inline(always)]
+    fn live(&self, rows: &Tile) -> Range<usize> {
+        0..rows.plan.run.size
+    }
+
+    fn outside(&self) -> f64 {
+        0.
+    }
+
+    fn empty(&self) -> Self::State;
+
+    fn fold(&self, tile: &Tile, scratch: &mut Scratch<V>) -> Self::State;
+
+    fn merge(&self, rows: &Tile, a: Self::State, b: Self::State) -> Self::State;
+
+    /// Writes the results of the rows. No element of them has been stored yet.
+    fn finish(&self, rows: &Tile, state: Self::State, scratch: &mut Scratch<V>) -> Self::Finished;
+
+    /// Writes the tile's output. If it is `whole`, then it is all that was folded, and the scratch
+    /// is as `fold` left it.
+    fn store(&self, _tile: &Tile, _: &Self::Finished, _: &mut Scratch<V>, _whole: bool) {}
+}
+
+pub fn walk<V: Vector, O: Op<V>>(op: O, rows: &Rows, operands: &Operands) {
+    let plan = Plan::new(rows, operands, V::LANES, O::MAY_CROSS);
+    let width = plan.width();
+    // A row costs something however short it is.
+    let threads = threads::worth(plan.rows.saturating_mul(width + 16));
+    let walk = Walk {
+        op,
+        plan: &plan,
+        stores: operands.has(OUT),
+        vector: PhantomData,
+    };
+    if plan.pieces <= 1 {
+        return threads::share(threads, plan.groups, &|groups| walk.resident(groups));
+    }
+
+    // Groups that share cache lines and pages take each piece together.
+    let bundle = match plan.across {
+        true => 32,
+        false => (4096 / width).clamp(1, 32),
+    };
+    let bundles = plan.groups.div_ceil(bundle);
+    let within = threads::worth(
+        plan.rows
+            .min(bundle * plan.group_rows)
+            .saturating_mul(width),
+    );
+    let (among, within) = match within == threads && bundles < 4 * threads && bundles % threads != 0
+    {
+        true => (1, within),
+        false => (threads, 1),
+    };
+    threads::share(among, bundles, &|bundles| {
+        for first in bundles.map(|index| index * bundle) {
+            walk.streamed(first..plan.groups.min(first + bundle), within);
+        }
+    });
+}
+
+struct Walk<'a, V, O> {
+    op: O,
+    plan: &'a Plan<'a>,
+    stores: bool,
+    vector: PhantomData<V>,
+}
+
+/// Runs a block with the vector's instructions and some scratch.
+macro_rules! with_scratch {
+    (|$scratch:ident| $body:expr) => {
+        V::enable(
+            #[inline(always)]
+            || {
+                Buffer::with(
+                    #[inline(always)]
+                    |$scratch: &mut Scratch<V>| $body,
+                )
+            },
+        )
+    };
+}
+
+impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
+    /// Rows that fit one tile are read once.
+    fn resident(&self, groups: Range<usize>) {
+        let (op, plan) = (&self.op, self.plan);
+        let mut group = plan.group(groups.start);
+        with_scratch!(|scratch| for index in groups {
+            let rows = Tile::of(plan, &group);
+            let live = op.live(&rows);
+            let folded = op.folds() && !live.is_empty();
+            let state = match folded {
+                true => op.fold(&rows.with_cols(live.clone()), scratch),
+                false => op.empty(),
+            };
+            let finished = op.finish(&rows, state, scratch);
+            if self.stores {
+                self.store(rows, 0..plan.run.size, live, &finished, scratch, folded);
+            }
+            plan.advance(&mut group, index);
+        })
+    }
+
+    /// Longer rows are read once to fold them and once more to store.
+    fn streamed(&self, groups: Range<usize>, threads: usize) {
+        let pieces = self.plan.pieces;
+        let span = pieces.div_ceil(SPANS).max(CHAIN);
+        let spans = pieces.div_ceil(span);
+        let pieces_of = |spans: Range<usize>| spans.start * span..pieces.min(spans.end * span);
+
+        let mut parts: Vec<_> = (0..spans).map(|_| OnceLock::new()).collect();
+        threads::share(threads, spans, &|spans| {
+            for span in spans {
+                parts[span].get_or_init(|| self.fold(groups.clone(), pieces_of(span..span + 1)));
+            }
+        });
+        let parts = parts.iter_mut().filter_map(OnceLock::take);
+        let mut parts: Vec<_> = parts.collect();
+        let states = self.tree(&groups, 0..spans, 1, &mut |span| {
+            std::mem::take(&mut parts[span.start])
+        });
+
+        let finished = self.finish(groups.clone(), &states);
+        if self.stores {
+            threads::share(threads, spans, &|spans| {
+                self.store_pieces(groups.clone(), pieces_of(spans), &finished);
+            });
+        }
+    }
+
+    fn fold(&self, groups: Range<usize>, pieces: Range<usize>) -> Vec<O::State> {
+        let chain = &mut |pieces| self.fold_chain(groups.clone(), pieces);
+        self.tree(&groups, pieces, CHAIN, chain)
+    }
+
+    /// Halves `parts` until at most `most` are left for `leaf`, and merges what that gives.
+    fn tree(
+        &self,
+        groups: &Range<usize>,
+        parts: Range<usize>,
+        most: usize,
+        leaf: &mut dyn FnMut(Range<usize>) -> Vec<O::State>,
+    ) -> Vec<O::State> {
+        if parts.len() <= most {
+            return leaf(parts);
+        }
+        let middle = parts.start + parts.len() / 2;
+        let mut states = self.tree(groups, parts.start..middle, most, leaf);
+        let others = self.tree(groups, middle..parts.end, most, leaf);
+        V::enable(
+            #[inline(always)]
+            || {
+                let mut group = self.plan.group(groups.start);
+                for (i, index) in groups.clone().enumerate() {
+                    let rows = Tile::of(self.plan, &group);
+                    states[i] = self.op.merge(&rows, states[i], others[i]);
+                    self.plan.advance(&mut group, index);
+                }
+            },
+        );
+        states
+    }
+
+    fn fold_chain(&self, groups: Range<usize>, pieces: Range<usize>) -> Vec<O::State> {
+        let (op, plan) = (&self.op, self.plan);
+        let first = plan.group(groups.start);
+        with_scratch!(|scratch| {
+            let mut states = vec![op.empty(); groups.len()];
+            for piece in pieces.filter(|_| op.folds()) {
+                let ((shift, cols), mut group) = (plan.piece(piece), first);
+                for (state, index) in states.iter_mut().zip(groups.clone()) {
+                    let segment = group.shifted(&shift);
+                    let rows = Tile::of(plan, &segment);
+                    let live = overlap(op.live(&rows), &cols);
+                    if !live.is_empty() {
+                        *state = op.merge(&rows, *state, op.fold(&rows.with_cols(live), scratch));
+                    }
+                    plan.advance(&mut group, index);
+                }
+            }
+            states
+        })
+    }
+
+    fn finish(&self, groups: Range<usize>, states: &[O::State]) -> Vec<O::Finished> {
+        let mut group = self.plan.group(groups.start);
+        let mut finished = Vec::with_capacity(states.len());
+        with_scratch!(|scratch| for (&state, index) in states.iter().zip(groups) {
+            finished.push(self.op.finish(&Tile::of(self.plan, &group), state, scratch));
+            self.plan.advance(&mut group, index);
+        });
+        finished
+    }
+
+    fn store_pieces(&self, groups: Range<usize>, pieces: Range<usize>, finished: &[O::Finished]) {
+        let plan = self.plan;
+        let first = plan.group(groups.start);
+        with_scratch!(|scratch| for piece in pieces {
+            let ((shift, cols), mut group) = (plan.piece(piece), first);
+            for (finished, index) in finished.iter().zip(groups.clone()) {
+                let segment = group.shifted(&shift);
+                let rows = Tile::of(plan, &segment);
+                let live = self.op.live(&rows);
+                self.store(rows, cols.clone(), live, finished, scratch, false);
+                plan.advance(&mut group, index);
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn store(
+        &self,
+        rows: Tile,
+        cols: Range<usize>,
+        live: Range<usize>,
+        finished: &O::Finished,
+        scratch: &mut Scratch<V>,
+        whole: bool,
+    ) {
+        let live = overlap(live, &cols);
+        if !live.is_empty() {
+            let tile = rows.with_cols(live.clone());
+            self.op.store(&tile, finished, scratch, whole);
+        }
+        if live.len() < cols.len() {
+            for dead in [cols.start..live.start, live.end..cols.end] {
+                let tile = rows.with_cols(dead);
+                tile.fill(&mut scratch[0], V::splat(self.op.outside()));
+                tile.store(&scratch[0], V::one());
+            }
+        }
+    }
+}
+
+/// The part of `cols` that is live. It lies within `cols` even if it is empty.
+#[inline(always)]
+fn overlap(live: Range<usize>, cols: &Range<usize>) -> Range<usize> {
+    let start = live.start.max(cols.start).min(cols.end);
+    start..live.end.min(cols.end).max(start)
+}
