@@ -28,9 +28,19 @@
 
 mod backend;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+// Built without a GPU's feature too, since the plan is tested without one.
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+mod gpu;
 mod job;
 mod ops;
+#[cfg(feature = "test-hooks")]
+#[doc(hidden)]
+pub mod testing;
 
+#[cfg(feature = "nccl")]
+pub use cuda::nccl::Nccl;
 pub use ops::cross_entropy::{Collective, CrossEntropy, Reduction, cross_entropy};
 pub use ops::linear::{LinearCrossEntropy, linear_cross_entropy};
 pub use ops::log_probs::{LogProbs, LogProbsOutput};

@@ -175,7 +175,7 @@ pub mod log_probs {
 
 /// Sums over a row whose elements are, but for a plain sum, the rows of a loss.
 ///
-/// `X` is optional here, and has any float dtype. An element whose target is ignored counts for
+/// `X` is optional here, and wide. An element whose target is ignored counts for
 /// nothing. Any other counts 1 and weighs `weights[target]`, or 1 if there is no such entry.
 pub mod total {
     /// Each: class ids.

@@ -1,0 +1,137 @@
+// Where a row's operands lie, and operands whose dtype is known only at run time.
+#pragma once
+
+#include "strand.cuh"
+
+namespace fused {
+
+template <class T> struct Tag { using Type = T; };
+
+// Calls `use` with the tag of a tensor that goes with an input of type T: T itself or f32, and with
+// `Halves` also a half beside f32.
+template <class T, bool Halves, class F> FUSED_INLINE void with_companion(DType dtype, F use) {
+    if constexpr (std::is_same_v<T, f32>) {
+        if constexpr (Halves) {
+            if (dtype == DType::F16) return use(Tag<f16>{});
+            if (dtype == DType::BF16) return use(Tag<bf16>{});
+        }
+    } else {
+        if (dtype != DType::F32) return use(Tag<T>{});
+    }
+    use(Tag<f32>{});
+}
+
+template <class F> FUSED_INLINE void with_float(DType dtype, F use) {
+    if (dtype == DType::F32) use(Tag<f32>{});
+    else if (dtype == DType::BF16) use(Tag<bf16>{});
+    else if (dtype == DType::F16) use(Tag<f16>{});
+    else use(Tag<f64>{});
+}
+
+template <class F> FUSED_INLINE void with_integer(DType dtype, F use) {
+    if (dtype == DType::U32) use(Tag<u32>{});
+    else if (dtype == DType::I64) use(Tag<i64>{});
+    else if (dtype == DType::I32) use(Tag<int>{});
+    else use(Tag<u8>{});
+}
+
+#define FUSED_TYPE(tag) typename decltype(tag)::Type
+
+template <class W> FUSED_INLINE W read_float(const Operand& operand, i64 offset) {
+    W value;
+    with_float(operand.dtype, [&](auto tag) { value = W(Wide<FUSED_TYPE(tag)>(operand.as<FUSED_TYPE(tag)>()[offset])); });
+    return value;
+}
+
+FUSED_INLINE i64 read_id(const Operand& operand, i64 offset) {
+    i64 id;
+    with_integer(operand.dtype, [&](auto tag) { id = operand.as<FUSED_TYPE(tag)>()[offset]; });
+    return id;
+}
+
+template <int Count> struct Offsets {
+    i64 of[Count];
+
+    FUSED_INLINE i64 operator[](int index) const { return of[index]; }
+};
+
+// Where a segment starts in each of some slots. For a slot that is not bound that is garbage.
+template <int... Slots> FUSED_INLINE auto locate(const Params& params, u64 segment) {
+    constexpr int COUNT = sizeof...(Slots), SLOT[] = {Slots...};
+    Offsets<COUNT> offsets{};
+    const auto advance = [&](const i64* entry, u64 steps) {
+        FUSED_UNROLL
+        for (int index = 0; index < COUNT; ++index) offsets.of[index] += steps * entry[1 + SLOT[index]];
+    };
+    FUSED_ROLLED
+    for (int dim = params.walk.rank - 1; dim > 0; --dim) {
+        const i64* entry = params.table + dim * params.walk.entry_words;
+        const u64 size = entry[0], laps = segment / size;
+        advance(entry, segment - laps * size);
+        segment = laps;
+    }
+    advance(params.table, segment);
+    return offsets;
+}
+
+// One block's piece of one segment of a row.
+struct Row {
+    u64 index, segment;
+    // Where the segment starts in the input, in the output, and in the first of the op's own slots.
+    Offsets<3> offsets;
+    // The column that the piece counts from. It lies up to a pack before the row, to align the packs.
+    i64 origin;
+    Range range;
+
+    // `range`, less what lies outside the columns `[begin, end)` of the whole row.
+    FUSED_INLINE Range within(i64 begin, i64 end) const {
+        const int first = min(max(begin - origin, i64(range.begin)), i64(range.end));
+        const int last = min(max(end - origin, i64(first)), i64(range.end));
+        return {first, last};
+    }
+
+    // The offset of the piece's origin, in a slot that has a value for each element.
+    template <int N, int Slot> FUSED_INLINE i64 start(const Params& params) const {
+        const i64 offset = Slot < 3 ? offsets[Slot % 3] : locate<Slot>(params, segment)[0];
+        return offset + (N > 1 ? origin : origin * params[Slot].step);
+    }
+};
+
+template <class T> FUSED_INLINE Strand<T> strand(const Operand& operand, i64 start) {
+    return {operand.as<T>() + start, operand.step};
+}
+
+// A companion of the input, widened.
+template <class T, bool Halves, class Shape>
+FUSED_INLINE auto load_companion(const Operand& operand, i64 start, const Shape& tile) {
+    Batch<Wide<T>, Shape> wide{};
+    with_companion<T, Halves>(operand.dtype, [&](auto tag) {
+        wide.set(tile, strand<FUSED_TYPE(tag)>(operand, start).load(tile, 0));
+    });
+    return wide;
+}
+
+// The output of a row: of type T, or if it is `Free` of any type that goes with T.
+template <class T, bool Free> struct Output {
+    const Operand& operand;
+    i64 start;
+
+    // What an op computes its results into, so that they are rounded once.
+    template <class Shape> using Results = Batch<std::conditional_t<Free, Wide<T>, T>, Shape>;
+
+    template <class Shape> FUSED_INLINE void put(const Shape& tile, const Results<Shape>& results) const {
+        if constexpr (Free) {
+            with_companion<T, true>(operand.dtype, [&](auto tag) {
+                strand<FUSED_TYPE(tag)>(operand, start).store(tile, Batch<FUSED_TYPE(tag), Shape>::of(tile, results));
+            });
+        } else {
+            strand<T>(operand, start).store(tile, results);
+        }
+    }
+
+    template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
+        put(tile, Results<Shape>::of(tile, value));
+    }
+};
+
+}  // namespace fused

@@ -1,0 +1,115 @@
+// The threads that share a row, and how they merge their states: always in the same order.
+#pragma once
+
+#include "math.cuh"
+
+namespace fused {
+
+extern __shared__ uint4 shared_memory[];
+
+// Threads are numbered by row first, for `abreast` neighbouring rows, and then by lane. A team of up
+// to a warp shares its block with others. A larger one is the whole block.
+struct Team {
+    int lane, lanes;
+    int abreast_log2;
+    u64 row;
+    // Threads past the last row still take part in the merges.
+    bool active;
+
+    FUSED_INLINE explicit Team(const Walk& walk) : lanes(walk.lanes), abreast_log2(walk.abreast_log2) {
+        const u32 rest = threadIdx.x >> abreast_log2, team = rest >> walk.lane_bits;
+        lane = rest - (team << walk.lane_bits);
+        row = u64(blockIdx.x) * walk.block_rows + (team << abreast_log2) + beside();
+        active = row < walk.rows;
+        if (!active) row = walk.rows - 1;
+    }
+
+    FUSED_INLINE int beside() const { return threadIdx.x & ((1 << abreast_log2) - 1); }
+
+    // Gives every thread the state of the whole team, or of the whole cluster.
+    template <class State, class Merge> FUSED_INLINE State merge_all(State state, bool cluster, Merge merge) const {
+        State* const of_block = reinterpret_cast<State*>(shared_memory) + beside();
+        State* const of_warps = of_block + (1 << abreast_log2);
+        const int threads = lanes << abreast_log2, warp_lanes = 32 >> abreast_log2;
+        const int warp_lane = lane & (warp_lanes - 1);
+
+        state = merge_in_warp(state, min(threads, 32), merge);
+        // Merges `count` states from memory in each warp, with as few lanes as they need.
+        const auto gather = [&](int count, auto state_at) {
+            const int used = min(warp_lanes, 1 << (32 - __clz(count - 1)));
+            int index = warp_lane & (used - 1);
+            state = index < count ? *state_at(index) : State::empty();
+            FUSED_ROLLED
+            for (index += used; index < count; index += used) state = merge(state, *state_at(index));
+            state = merge_in_warp(state, used << abreast_log2, merge);
+        };
+        if (threads > 32) {
+            if (warp_lane == 0) of_warps[threadIdx.x / 32 << abreast_log2] = state;
+            __syncthreads();
+            gather(threads / 32, [&](int warp) { return of_warps + (warp << abreast_log2); });
+        }
+#if __CUDA_ARCH__ >= 900
+        if (cluster) {
+            if (lane == 0) *of_block = state;
+            __cluster_barrier_arrive();
+            __cluster_barrier_wait();
+            gather(gridDim.y, [&](int block) { return static_cast<State*>(__cluster_map_shared_rank(of_block, block)); });
+            // A block must outlive the reads of its state: `leave_cluster` waits for this.
+            __cluster_barrier_arrive_relaxed();
+        }
+#endif
+        // Lanes merged in different orders, and may differ in the last bit.
+        const int leader = threadIdx.x % 32 - (warp_lane << abreast_log2);
+        return exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, leader); });
+    }
+
+    static FUSED_INLINE void leave_cluster() {
+#if __CUDA_ARCH__ >= 900
+        __cluster_barrier_wait();
+#endif
+    }
+
+  private:
+    template <class State, class Merge> FUSED_INLINE State merge_in_warp(State state, int threads, Merge merge) const {
+        FUSED_ROLLED
+        for (int distance = 1 << abreast_log2; distance < threads; distance *= 2) {
+            state = merge(state, exchange(state, [=](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
+        }
+        return state;
+    }
+
+    template <class State, class Shuffle> static FUSED_INLINE State exchange(State state, Shuffle shuffle) {
+        u32 words[sizeof(State) / 4];
+        memcpy(words, &state, sizeof(State));
+        FUSED_UNROLL
+        for (u32& word : words) word = shuffle(word);
+        memcpy(&state, words, sizeof(State));
+        return state;
+    }
+};
+
+// A thread's own place in shared memory for the batches that its registers cannot hold.
+template <class Kept> struct Stash {
+    static constexpr int CHUNKS = sizeof(Kept) / 16;
+    static_assert(sizeof(Kept) % 16 == 0);
+
+    static FUSED_INLINE uint4* place(const Walk& walk, int batch) {
+        return shared_memory + walk.stash_offset + batch * CHUNKS * blockDim.x + threadIdx.x;
+    }
+
+    static FUSED_INLINE void put(const Walk& walk, int batch, const Kept& kept) {
+        uint4 chunks[CHUNKS];
+        memcpy(chunks, &kept, sizeof(Kept));
+        FUSED_UNROLL
+        for (int c = 0; c < CHUNKS; ++c) place(walk, batch)[c * blockDim.x] = chunks[c];
+    }
+
+    static FUSED_INLINE void take(const Walk& walk, int batch, Kept& kept) {
+        uint4 chunks[CHUNKS];
+        FUSED_UNROLL
+        for (int c = 0; c < CHUNKS; ++c) chunks[c] = place(walk, batch)[c * blockDim.x];
+        memcpy(&kept, chunks, sizeof(Kept));
+    }
+};
+
+}  // namespace fused

@@ -1,0 +1,218 @@
+// The one walk that every op takes over a row: load, fold into a state, merge, finish, store.
+//
+// The host's plan picks the strategy through `Walk` alone. A row's last batch stays in registers and
+// earlier ones in the stash, as far as it goes; the rest is read again. Blocks that share a row meet
+// in a cluster, or through partial states in memory and a further launch.
+//
+// An op is built for a piece of a row, and has:
+//   Shape, Kept, State       its tile, what it holds of one, and the monoid that it folds into
+//   Op(params, row, lane)
+//   live                     the columns that it reads; it stores `outside` to the others
+//   load(tile), fold(kept, tile), merge(a, b)
+//   finish(state)            the row's result, for `report(result)` and `store(kept, tile, result)`
+#pragma once
+
+#include <new>
+
+#include "row.cuh"
+#include "team.cuh"
+
+namespace fused {
+
+// What an op has unless it says otherwise.
+struct OpDefaults {
+    static constexpr bool FOLDS = true, STORES = true, FILLS = false, SEGMENTS = true;
+    // Packs start at the row's first column, and those of a warp stay neighbours.
+    static constexpr bool IN_CHUNKS = false;
+
+    FUSED_INLINE void prefetch(int, int) const {}
+    // Adds to a thread's state what does not come from its tiles.
+    template <class State> FUSED_INLINE void seal(State&) const {}
+    template <class Result> FUSED_INLINE void report(const Result&) const {}
+};
+
+constexpr int MOST_PIECE_COLS = 1 << 30;
+
+FUSED_INLINE int bytes_log2(DType dtype) { return dtype == DType::F32 ? 2 : 1; }
+
+template <class Op> struct Walker {
+    using Shape = typename Op::Shape;
+    using Kept = typename Op::Kept;
+    using State = typename Op::State;
+    static constexpr int N = Shape::N;
+
+    const Params& params;
+    const Walk& walk;
+    const Team team;
+    const bool stores;
+    // A launch that only stores starts with the pieces that were read last, which the cache still holds.
+    const u32 piece;
+
+    FUSED_INLINE explicit Walker(const Params& params)
+        : params(params),
+          walk(params.walk),
+          team(walk),
+          stores(Op::STORES && in_phase(phase::STORE)),
+          piece(in_phase(phase::FOLD) ? blockIdx.y : gridDim.y - 1 - blockIdx.y) {}
+
+    FUSED_INLINE bool in_phase(u32 phase) const { return walk.phases & phase; }
+
+    FUSED_INLINE Row row_at(u64 segment) const {
+        Row row;
+        row.index = team.row;
+        row.segment = Op::SEGMENTS ? team.row * walk.segments + segment : team.row;
+        row.offsets = locate<X, OUT, OUT + 1>(params, row.segment);
+        int shift = 0;
+        if constexpr (N > 1 && !Op::IN_CHUNKS) {
+            constexpr int ANCHOR = Op::STORES ? OUT : X;
+            const u32 first = u32(reinterpret_cast<u64>(params[ANCHOR].data)) >> bytes_log2(params[ANCHOR].dtype);
+            shift = (first + u32(row.offsets[ANCHOR])) % N;
+        }
+        const i64 start = piece * walk.piece_cols;
+        const int left = int(min(walk.cols - start, i64(MOST_PIECE_COLS + N))) + shift;
+        const int end = !team.active ? 0 : piece + 1 == gridDim.y ? max(left, 0) : min(left, int(walk.piece_cols));
+        row.origin = start - shift;
+        row.range = {min(piece == 0 ? shift : 0, end), end};
+        return row;
+    }
+
+    FUSED_INLINE int span() const { return team.lanes * N * Shape::U; }
+
+    template <class S = Shape> FUSED_INLINE S tile_at(int col, Range range) const {
+        return S::template at<Op::IN_CHUNKS ? 32 : 1>(col, team.lane, team.lanes, range);
+    }
+
+    // The whole packs that hold a range. An empty range has none.
+    static FUSED_INLINE Range widened(Range range) {
+        const int begin = range.begin & -N;
+        return {begin, range.begin < range.end ? (range.end + N - 1) & -N : begin};
+    }
+
+    // Gives the number of batches.
+    FUSED_INLINE int fold(const Op& op, State& state, Kept& kept) const {
+        const Range packs = widened(op.live);
+        int batch = 0;
+        FUSED_ROLLED
+        for (int col = packs.begin; col < packs.end; col += span(), ++batch) {
+            const Shape tile = tile_at(col, op.live);
+            kept = op.load(tile);
+            if (in_phase(phase::PREFETCH)) op.prefetch(col + span(), team.lane);
+            const State part = op.fold(kept, tile);
+            state = batch == 0 && !Op::SEGMENTS ? part : op.merge(state, part);
+            if constexpr (Op::STORES) {
+                if (batch < walk.stash_batches) Stash<Kept>::put(walk, batch, kept);
+            }
+        }
+        op.seal(state);
+        return batch;
+    }
+
+    // Goes backwards, from the batch in registers. `held` is the number of batches that were kept.
+    template <class Result>
+    FUSED_INLINE void store(const Op& op, Range row, const Result& result, Kept& kept, int held) const {
+        const Range packs = widened(op.live);
+        const Range stored = {max(packs.begin, row.begin), min(packs.end, row.end)};
+        int batch = held > 0 ? held : (packs.end - packs.begin + span() - 1) / span();
+        FUSED_ROLLED
+        while (batch-- > 0) {
+            Shape tile = tile_at(packs.begin + batch * span(), op.live);
+            if (batch + 1 != held) {
+                if (held > 0 && batch < walk.stash_batches) Stash<Kept>::take(walk, batch, kept);
+                else kept = op.load(tile);
+            }
+            tile.range = stored;
+            op.store(kept, tile, result);
+        }
+        if constexpr (Op::FILLS) {
+            if (stored.begin == row.begin && stored.end == row.end) return;
+            FUSED_ROLLED
+            for (int side = 0; side < 2; ++side) {
+                const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
+                if (gap.begin >= gap.end) continue;
+                FUSED_ROLLED
+                for (int col = gap.begin & -N; col < gap.end; col += team.lanes * N) {
+                    op.output.store(tile_at<Tile<N, 1>>(col, gap), [&](int, int) { return op.outside(); });
+                }
+            }
+        }
+    }
+
+    FUSED_INLINE void run() const {
+        const u64 first = Op::SEGMENTS ? blockIdx.z * walk.group_segments : 0;
+        const u64 last = Op::SEGMENTS ? min(first + walk.group_segments, walk.segments) - 1 : 0;
+        const bool keep = stores && first == last;
+        State state = State::empty();
+        Kept kept;
+        int held = 0;
+
+        u64 segment = first;
+        auto row = row_at(segment);
+        Op op(params, row, team.lane);
+        const auto go_to = [&](u64 next) {
+            row = row_at(next);
+            new (&op) Op(params, row, team.lane);
+        };
+
+        if constexpr (Op::FOLDS) {
+            if (in_phase(phase::FOLD)) {
+                FUSED_ROLLED
+                for (;; go_to(++segment)) {
+                    held = fold(op, state, kept);
+                    if (segment == last) break;
+                }
+                if (!keep) held = 0;
+            } else if (in_phase(phase::GATHER)) {
+                const State* partials = params[PARTIALS_IN].template as<State>() + team.row * walk.partials;
+                _Pragma("unroll 4")
+                for (u32 part = team.lane; part < walk.partials; part += team.lanes) state = op.merge(state, partials[part]);
+            }
+            const auto merge = [&](const State& a, const State& b) { return op.merge(a, b); };
+            state = team.merge_all(state, in_phase(phase::CLUSTER), merge);
+        }
+
+        const bool leads = team.active && team.lane == 0;
+        const u32 part = blockIdx.z * gridDim.y + blockIdx.y;
+        if (in_phase(phase::SAVE)) {
+            if (leads) params[PARTIALS_OUT].template as<State>()[team.row * gridDim.y * gridDim.z + part] = state;
+            return;
+        }
+        const auto result = op.finish(state);
+        if (leads && part == 0) op.report(result);
+        if constexpr (Op::STORES) {
+            if (stores) {
+                // The fold, if there was one, left off at the last segment.
+                const bool backwards = segment != first;
+                FUSED_ROLLED
+                for (;; go_to(backwards ? --segment : ++segment)) {
+                    store(op, row.range, result, kept, held);
+                    if (segment == (backwards ? first : last)) break;
+                }
+            }
+        }
+        if (in_phase(phase::CLUSTER)) Team::leave_cluster();
+    }
+};
+
+// The host lets a kernel start before the one ahead of it has ended, which hides the launch.
+FUSED_INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// 16 bytes of T at a time, or single elements at any stride. src/cuda/kernels.rs mirrors these.
+template <class T, int Packs> using Packed = Tile<16 / sizeof(T), Packs>;
+template <int Elements> using Single = Tile<1, Elements>;
+
+}  // namespace fused
+
+// Two blocks of the largest size must fit a multiprocessor, which bounds the registers.
+#define FUSED_KERNEL(name, threads, ...)                                                              \
+    extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ fused::Params params) { \
+        using namespace fused;                                                                        \
+        wait_for_inputs();                                                                            \
+        Walker<__VA_ARGS__>(params).run();                                                            \
+    }
+
+#define FUSED_EACH_NARROW_TYPE(kernels) kernels(f32) kernels(f16) kernels(bf16)

@@ -1,0 +1,162 @@
+// Log-sum-exp, entropy and the chosen tokens from one read, which also leaves the max of each chunk
+// of the row for top_k.cuh.
+#pragma once
+
+#include "../core/normaliser.cuh"
+#include "../core/walk.cuh"
+
+namespace fused {
+
+namespace log_probs {
+constexpr int CHUNK_MAXIMA = 1, TOKENS = 2, TEMPERATURES = 3, LOG_SUM_EXP = 4, ENTROPY = 5;
+constexpr int TOKEN_LOGPROBS = 6, TOKEN_RANKS = 7, TOP_LOGPROBS = 8, TOP_IDS = 9, FINISHED_ROWS = 10;
+// More tokens than this take further launches.
+constexpr int TOKENS_AT_ONCE = 4;
+
+// A low temperature magnifies the error of a cap, so this one is the precise function.
+template <class W> FUSED_INLINE W capped(const Options& options, W x) {
+    return fabs(x) == inf<W> ? x : W(options.cap) * tanh(x * W(options.before));
+}
+
+// All that it takes to turn a logit of a row into its log-probability.
+template <class W> struct FinishedRow {
+    W base, unit, log_sum;
+
+    FUSED_INLINE W log_probability(const Options& options, W x) const {
+        if (x == -inf<W> && !isnan(unit)) return x;
+        return fma((options.has(flag::CAP) ? capped(options, x) : x) - base, unit, -log_sum);
+    }
+};
+}  // namespace log_probs
+
+// A team is whole warps, and what a warp holds in one pack is one chunk.
+template <class T, class Shape_> struct LogProbs : OpDefaults {
+    static constexpr int TOKENS = log_probs::TOKENS_AT_ONCE;
+    static constexpr bool STORES = false, SEGMENTS = false, IN_CHUNKS = true;
+
+    using W = Wide<T>;
+    using Shape = Shape_;
+    using Kept = Batch<T, Shape>;
+    static constexpr int N = Shape::N;
+
+    struct State {
+        Normaliser<W> normaliser;
+        // Σ power · exponent, for the entropy.
+        W tilt;
+        u32 larger[TOKENS];
+
+        static FUSED_INLINE State empty() { return {Normaliser<W>::empty(), 0, {}}; }
+    };
+
+    const Params& params;
+    const Options& options;
+    Strand<T> input;
+    Range live;
+    u64 index;
+    W* maxima;
+    W unit;
+    int tokens;
+    // The logit of each token, and one bit for each that is in range.
+    W chosen[TOKENS];
+    u32 in_range = 0;
+
+    FUSED_INLINE LogProbs(const Params& params, const Row& row, int)
+        : params(params),
+          options(params.options),
+          input(strand<T>(params[X], row.start<N, X>(params))),
+          live(row.range),
+          index(row.index),
+          unit(options.unit),
+          tokens(min(options.tokens - options.first_token, i64(TOKENS))) {
+        const Operand &ids = params[log_probs::TOKENS], &chunks = params[log_probs::CHUNK_MAXIMA];
+        maxima = chunks.as<W>() + index * chunks.step + row.origin / (32 * N);
+        if (params[log_probs::TEMPERATURES].bound()) {
+            const W temperature = read_float<W>(params[log_probs::TEMPERATURES], locate<log_probs::TEMPERATURES>(params, index)[0]);
+            const W inverse = fmin(fmax(1 / temperature, W(1e-37)), W(1e37));
+            unit = temperature == 0 ? 1 : temperature > 0 ? inverse : not_a_number<W>;
+        }
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS; ++t) {
+            chosen[t] = not_a_number<W>;
+            if (t >= tokens) continue;
+            const i64 id = read_id(ids, row.offsets[log_probs::TOKENS] + (options.first_token + t) * ids.step);
+            if (u64(id) >= u64(params.walk.cols)) continue;
+            chosen[t] = W(params[X].as<T>()[row.offsets[X] + id * params[X].step]);
+            in_range |= 1 << t;
+        }
+    }
+
+    FUSED_INLINE W rate() const { return unit * per_nat<W>; }
+    FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
+    FUSED_INLINE Kept load(const Shape& tile) const { return input.load(tile, -inf<W>); }
+
+    FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
+        State state = State::empty();
+        if (params[log_probs::CHUNK_MAXIMA].bound()) save_maxima(x, tile);
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS; ++t) {
+            if (t >= tokens) break;
+            W larger = 0;
+            tile.each([&](int u, int i) { larger += W(x(u, i) > chosen[t]); });
+            state.larger[t] = larger;
+        }
+        const auto add = [&](int, int, W gap, W term) { state.tilt = fma(term, fmax(gap * rate(), underflow<W>), state.tilt); };
+        if (options.has(flag::CAP)) {
+            const auto z = Batch<W, Shape>::of(tile, [&](int u, int i) { return log_probs::capped(options, x(u, i)); });
+            state.normaliser = Normaliser<W>::template of<true>(z, tile, rate(), add);
+        } else {
+            state.normaliser = Normaliser<W>::template of<true>(x, tile, rate(), add);
+        }
+        return state;
+    }
+
+    FUSED_INLINE State merge(State a, State b) const {
+        const auto merged = Normaliser<W>::merge(a.normaliser, b.normaliser, rate());
+        const W loser_sum = 1 + (merged.first_wins ? b : a).normaliser.rest;
+        State state = {merged.state, fma(loser_sum * merged.factor, merged.exponent, merged.sum(a.tilt, b.tilt))};
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS; ++t) state.larger[t] = a.larger[t] + b.larger[t];
+        return state;
+    }
+
+    FUSED_INLINE State finish(State state) const { return state; }
+
+    FUSED_INLINE void report(const State& state) const {
+        const Normaliser<W> normaliser = state.normaliser;
+        const log_probs::FinishedRow<W> row = {normaliser.base(), unit, isnan(unit) ? unit : normaliser.log_sum()};
+        if (params[log_probs::FINISHED_ROWS].bound()) params[log_probs::FINISHED_ROWS].as<log_probs::FinishedRow<W>>()[index] = row;
+        params[log_probs::LOG_SUM_EXP].as<W>()[index] = normaliser.log_sum_exp(unit);
+        params[log_probs::ENTROPY].as<W>()[index] = row.log_sum - state.tilt * normaliser.inverse() / per_nat<W>;
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS; ++t) {
+            if (t >= tokens) break;
+            const u64 at = index * options.tokens + options.first_token + t;
+            params[log_probs::TOKEN_LOGPROBS].as<W>()[at] = row.log_probability(options, chosen[t]);
+            params[log_probs::TOKEN_RANKS].as<u32>()[at] = in_range >> t & 1 ? state.larger[t] + 1 : 0;
+        }
+    }
+
+  private:
+    FUSED_INLINE void save_maxima(const Kept& x, const Shape& tile) const {
+        FUSED_UNROLL
+        for (int u = 0; u < Shape::U; ++u) {
+            const W best = warp_max(tile.present(u) ? fmax(x.packs[u].max(), -inf<W>) : -inf<W>);
+            if (threadIdx.x % 32 == 0 && tile.present(u)) maxima[u32(tile.col(u)) / (32 * N)] = best;
+        }
+    }
+
+    static FUSED_INLINE W warp_max(W value) {
+#if __CUDA_ARCH__ >= 800
+        if constexpr (std::is_same_v<W, f32>) {
+            // One instruction, on integers that are ordered as the floats are.
+            const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+            return __int_as_float(flip(__reduce_max_sync(~0u, flip(__float_as_int(value)))));
+        }
+#endif
+        FUSED_UNROLL
+        for (int distance = 1; distance < 32; distance *= 2) value = fmax(value, __shfl_xor_sync(~0u, value, distance));
+        return value;
+    }
+};
+
+}  // namespace fused

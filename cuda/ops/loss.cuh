@@ -1,0 +1,273 @@
+// Cross-entropy and log-sum-exp, with the gradient from the same read.
+//
+// A row's loss is −hard · lp[target] − Σ soft[c] · lp[c]. Only a `Full` kernel has soft weights (from
+// smoothing or probabilities), a bias, a cap, or summaries for shards.
+#pragma once
+
+#include "../core/normaliser.cuh"
+#include "../core/walk.cuh"
+
+namespace fused {
+
+// Σ soft and Σ soft · (max − z), whose terms have one sign and so never cancel.
+template <class W, bool Full> struct LossState {
+    Normaliser<W> normaliser;
+    // The target's logit from the one thread that read it, and 0 from the others.
+    W picked;
+    W mass, gaps;
+
+    static FUSED_INLINE LossState empty() { return {Normaliser<W>::empty(), 0, 0, 0}; }
+};
+
+template <class W> struct LossState<W, false> {
+    Normaliser<W> normaliser;
+    W picked;
+    static constexpr W mass = 0, gaps = 0;
+
+    static FUSED_INLINE LossState empty() { return {Normaliser<W>::empty(), 0}; }
+};
+
+template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : OpDefaults {
+    static constexpr int TARGETS = 2, UPSTREAM = 3, BIAS = 4, WEIGHTS = 5, FACTORS = 6;
+    static constexpr int LOSSES = 7, Z_LOSSES = 8, SUMMARY = 9, SHARDS = 10;
+    static constexpr bool STORES = Stores, FILLS = true, SEGMENTS = Full;
+
+    using W = Wide<T>;
+    using Shape = Shape_;
+    using Kept = Batch<T, Shape>;
+    using Values = Batch<std::conditional_t<Full, W, T>, Shape>;
+    using State = LossState<W, Full>;
+    static constexpr int N = Shape::N;
+
+    enum class Kind { Counted, Ignored, OutOfRange };
+
+    struct Result {
+        State state;
+        W hard;
+        // The factors of the gradients of the cross-entropy and of the z-loss.
+        W of_loss, of_z_loss;
+        W base, inverse, at_target;
+    };
+
+    const Params& params;
+    const Options& options;
+    Strand<T> input;
+    Output<T, Full> output;
+    Range live;
+    u64 index;
+    i64 origin, targets_at;
+    i64 target = 0;
+    Kind kind = Kind::Counted;
+    // The target's column in this piece, or a column that no tile has.
+    int target_col = -N;
+    W picked = 0;
+
+    FUSED_INLINE Loss(const Params& params, const Row& row, int lane)
+        : params(params),
+          options(params.options),
+          input(strand<T>(params[X], row.start<N, X>(params))),
+          output{params[OUT], row.start<N, OUT>(params)},
+          live(row.range),
+          index(row.index),
+          origin(row.origin),
+          targets_at(row.start<N, TARGETS>(params)) {
+        if (!options.has(flag::IDS)) return;
+        // The logits are on their way while the target says whether they are needed.
+        if (params.walk.phases & phase::FOLD) prefetch(live.begin, lane);
+        target = read_id(params[TARGETS], row.offsets[TARGETS]);
+        if (options.ignores(target)) kind = Kind::Ignored;
+        else if (u64(target) >= u64(options.classes)) kind = Kind::OutOfRange;
+        if (kind != Kind::Counted) live.end = live.begin;
+
+        const i64 col = target - options.first_class - origin;
+        if (col < live.begin || col >= live.end) return;
+        target_col = col;
+        // Read ahead of the merge, after which the gradient may overwrite it.
+        if (lane == 0 && (params.walk.phases & phase::FOLD)) picked = W(*input.template at<N>(target_col));
+    }
+
+    FUSED_INLINE W rate() const { return W(options.unit) * per_nat<W>; }
+    FUSED_INLINE bool capped() const { return Full && options.has(flag::CAP); }
+    FUSED_INLINE bool soft() const { return Full && options.has(flag::SMOOTH | flag::PROBABILITIES); }
+    FUSED_INLINE W outside() const { return kind == Kind::Ignored ? 0 : not_a_number<W>; }
+    FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
+    FUSED_INLINE Kept load(const Shape& tile) const { return input.load(tile, -inf<W>); }
+
+    FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
+        State state = State::empty();
+        Values z = biased(x, tile);
+        if constexpr (Full) {
+            if (capped()) z.set(tile, [&](int u, int i) { return Capped<W>(options, z(u, i)).value; });
+        }
+        state.normaliser = Normaliser<W>::template of<true>(z, tile, rate());
+        if constexpr (Full) {
+            if (!soft()) return state;
+            const Values weights = soft_weights(tile);
+            const W base = state.normaliser.base();
+            tile.each([&](int u, int i) {
+                state.mass += weights(u, i);
+                if (weights(u, i) != 0) state.gaps = fma(weights(u, i), base - z(u, i), state.gaps);
+            });
+        }
+        return state;
+    }
+
+    FUSED_INLINE void seal(State& state) const {
+        state.picked = picked;
+        if (Full && params[BIAS].bound() && picked_here()) state.picked += params[BIAS].as<W>()[origin + target_col];
+    }
+
+    FUSED_INLINE State merge(State a, State b) const {
+        const auto merged = Normaliser<W>::merge(a.normaliser, b.normaliser, rate());
+        State state = State::empty();
+        state.normaliser = merged.state;
+        state.picked = a.picked + b.picked;
+        if constexpr (Full) {
+            // A side with no finite logit has gaps of 0 or +inf already.
+            const W rise = fabs(a.normaliser.max - b.normaliser.max);
+            state.mass = a.mass + b.mass;
+            state.gaps = a.gaps + b.gaps + (rise < inf<W> ? rise * (merged.first_wins ? b.mass : a.mass) : 0);
+        }
+        return state;
+    }
+
+    FUSED_INLINE Result finish(State state) const {
+        if (Full && params[SHARDS].bound()) {
+            const State* summary = params[SHARDS].as<State>() + index;
+            FUSED_ROLLED
+            for (u32 shard = 0; shard < options.shards; ++shard, summary += params.walk.rows) state = merge(state, *summary);
+        }
+        Result row = {state, options.has(flag::PROBABILITIES) ? 0 : W(options.confidence)};
+        if (params[WEIGHTS].bound() && options.has(flag::IDS) && kind == Kind::Counted) row.hard *= params[WEIGHTS].as<W>()[target];
+        row.base = state.normaliser.base();
+        if (!Stores || !params[OUT].bound()) return row;
+
+        W upstream = options.grad_scale;
+        if (params[UPSTREAM].bound()) upstream *= params[UPSTREAM].as<W>()[locate<UPSTREAM>(params, index * params.walk.segments)[0]];
+        const W* factors = params[FACTORS].as<W>();
+        row.of_loss = params[FACTORS].bound() ? upstream * factors[0] : upstream;
+        row.of_z_loss = params[FACTORS].bound() ? upstream * factors[1] : upstream;
+        row.of_z_loss = has_z_loss(state) ? row.of_z_loss * 2 * W(options.z_loss) * state.normaliser.log_sum_exp(options.unit) : 0;
+        row.inverse = state.normaliser.inverse();
+        if (target_col >= 0) row.at_target = gradient_at_target(row);
+        return row;
+    }
+
+    FUSED_INLINE void report(const Result& row) const {
+        const State& state = row.state;
+        if (Full && params[SUMMARY].bound()) params[SUMMARY].as<State>()[index] = state;
+        if (!params[LOSSES].bound()) return;
+
+        const bool targeted = options.has(flag::IDS | flag::PROBABILITIES);
+        W loss = 0, z_loss = 0;
+        if (!targeted || has_z_loss(state)) loss = state.normaliser.log_sum_exp(options.unit);
+        if (targeted) {
+            z_loss = W(options.z_loss) * loss * loss;
+            const W log_sum = state.normaliser.log_sum(), unit = options.unit;
+            const W z = capped() ? Capped<W>(options, state.picked).value : state.picked;
+            // The last term is there even with no mass, to pass on a NaN.
+            loss = weigh(row.hard, fma(row.base - z, unit, log_sum)) + state.gaps * unit + state.mass * log_sum;
+        }
+        if (kind != Kind::Counted) loss = outside(), z_loss = 0;
+        if (params[Z_LOSSES].bound()) params[Z_LOSSES].as<W>()[index] = z_loss;
+        else loss += z_loss;
+        params[LOSSES].as<W>()[index] = loss;
+    }
+
+    FUSED_INLINE void store(const Kept& x, const Shape& tile, const Result& row) const {
+        const W scale = options.scale, rest = row.state.normaliser.rest, mass = row.hard + row.state.mass;
+        const W per_term = fma(row.of_loss, mass, row.of_z_loss) * row.inverse * scale;
+        const Values values = biased(x, tile);
+        Values result = values;
+        if constexpr (Full) {
+            Values z = values, slopes{};
+            if (capped()) {
+                z.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).value; });
+                slopes.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).slope; });
+            }
+            // Logits that were computed a second time may round to just above the max.
+            const auto term = [&](int u, int i) { return power(fmin(z(u, i) - row.base, W(0)) * rate()); };
+            if (options.has(flag::SECOND_GRADIENT)) {
+                const W factor = row.of_loss * W(options.confidence), log_sum = row.state.normaliser.log_sum();
+                const Values weights = class_weights(tile);
+                result.set(tile, [&](int u, int i) { return factor * weights(u, i) * fma(row.base - z(u, i), W(options.unit), log_sum); });
+            } else {
+                if (soft()) {
+                    // In this order a confident row, whose weight and probability nearly agree, keeps its digits.
+                    const Values weights = soft_weights(tile);
+                    const W of_loss = row.of_loss * row.inverse * scale, of_z_loss = row.of_z_loss * row.inverse * scale;
+                    result.set(tile, [&](int u, int i) {
+                        const W excess = fma(-weights(u, i), rest, fma(mass, term(u, i), -weights(u, i)));
+                        return fma(of_loss, excess, of_z_loss * term(u, i));
+                    });
+                } else {
+                    result.set(tile, [&](int u, int i) { return term(u, i) * per_term; });
+                }
+                if (capped()) result.set(tile, [&](int u, int i) { return result(u, i) * slopes(u, i); });
+            }
+            result.set(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? 0 : result(u, i); });
+        } else if (isfinite(per_term)) {
+            result.set(tile, [&](int u, int i) { return power((values(u, i) - row.base) * rate()) * per_term; });
+        } else {
+            result.set(tile, [&](int u, int i) { return values(u, i) == -inf<W> ? 0 : per_term; });
+        }
+        output.put(tile, result);
+
+        // The thread that has just written the target's element mends it.
+        bool mine = false;
+        tile.each_pack([&](int u) { mine |= u32(target_col - tile.col(u)) < N; });
+        if (mine) params[OUT].as<T>()[output.start + (N > 1 ? target_col : target_col * params[OUT].step)] = T(row.at_target);
+    }
+
+  private:
+    FUSED_INLINE bool picked_here() const { return target_col >= 0 && Team(params.walk).lane == 0; }
+    FUSED_INLINE bool has_z_loss(const State& state) const { return W(options.z_loss) != 0 && state.normaliser.rest != -1; }
+
+    FUSED_INLINE Values biased(const Kept& x, const Shape& tile) const {
+        if constexpr (Full) {
+            Values z = Values::of(tile, x);
+            if (params[BIAS].bound()) {
+                const auto bias = strand<W>(params[BIAS], origin).load(tile, 0);
+                z.set(tile, [&](int u, int i) { return z(u, i) + bias(u, i); });
+            }
+            return z;
+        } else {
+            return x;
+        }
+    }
+
+    // They are 0 outside the tile's range.
+    FUSED_INLINE Values class_weights(const Shape& tile) const {
+        if (params[WEIGHTS].bound()) return strand<W>(params[WEIGHTS], options.first_class + origin).load(tile, 0);
+        return Values::of(tile, [&](int u, int i) { return W(tile.holds(u, i)); });
+    }
+
+    FUSED_INLINE Values soft_weights(const Shape& tile) const {
+        Values weights = class_weights(tile);
+        if (options.has(flag::PROBABILITIES)) {
+            const auto q = load_companion<T, false>(params[TARGETS], targets_at, tile);
+            weights.set(tile, [&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });
+        } else {
+            weights.set(tile, [&](int u, int i) { return weights(u, i) * W(options.share); });
+        }
+        return weights;
+    }
+
+    FUSED_INLINE W gradient_at_target(const Result& row) const {
+        const State& state = row.state;
+        if (state.picked == -inf<W>) return 0;
+        W z = state.picked, slope = options.scale, own = 0;
+        if (capped()) {
+            const Capped<W> cap(options, z);
+            z = cap.value, slope *= cap.slope;
+        }
+        if (soft()) own = W(options.share) * (params[WEIGHTS].bound() ? params[WEIGHTS].as<W>()[target] : 1);
+        const W term = power((z - row.base) * rate()), probability = term * row.inverse;
+        // probability − 1, with no cancellation when the target is the max.
+        const W shortfall = (term - 1 - state.normaliser.rest) * row.inverse;
+        const W of_loss = fma(row.hard, shortfall, fma(W(state.mass), probability, -own));
+        return fma(row.of_loss, of_loss, row.of_z_loss * probability) * slope;
+    }
+};
+
+}  // namespace fused

@@ -1,0 +1,145 @@
+// Mean and variance, and their gradient.
+#pragma once
+
+#include "../core/walk.cuh"
+
+namespace fused {
+
+// The mean is high + low, in quarters so that no difference overflows. Two parts keep the digits of
+// data with a large offset, with no pivot for the whole row, which an outlier would spoil.
+// Σ (x − mean)² is held twice: as it is, and scaled down for when that overflows.
+template <class W> struct MomentsState {
+    W count, high, low, squares, small_squares;
+
+    static constexpr W QUARTER = 0.25, SMALL = std::is_same_v<W, f32> ? 0x1p-70 : 0x1p-520;
+
+    static FUSED_INLINE MomentsState empty() { return {0, 0, 0, 0, 0}; }
+
+    // Chan's formula, from the side of the larger part.
+    static FUSED_INLINE MomentsState merge(MomentsState a, MomentsState b) {
+        const bool swap = a.count < b.count;
+        const W count = a.count + b.count, fewer = fmin(a.count, b.count), more = fmax(a.count, b.count);
+        const W share = fewer * reciprocal(fmax(count, W(1)));
+        const W delta = fewer > 0 ? (b.high - a.high) + (b.low - a.low) : 0;
+        const W from = swap ? b.high : a.high, step = fma(delta, swap ? -share : share, swap ? b.low : a.low);
+        const W weight = more * share / (QUARTER * QUARTER), small = delta * SMALL;
+        const bool finite = isfinite(delta) && isfinite(from);
+        const W high = finite ? from + step : a.high + b.high;
+        return {count, high, finite ? step - (high - from) : 0, fma(delta * weight, delta, a.squares + b.squares),
+                fma(small * weight, small, a.small_squares + b.small_squares)};
+    }
+};
+
+template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults {
+    static constexpr int MEAN_UPSTREAM = 2, VARIANCE_UPSTREAM = 3, MOMENTS = 4;
+    static constexpr bool STORES = Stores;
+
+    using W = Wide<T>;
+    using Shape = Shape_;
+    using Kept = Batch<T, Shape>;
+    using State = MomentsState<W>;
+    static constexpr int N = Shape::N;
+
+    const Params& params;
+    Strand<T> input;
+    Output<T, false> output;
+    Range live;
+    u64 index;
+
+    FUSED_INLINE Moments(const Params& params, const Row& row, int)
+        : params(params),
+          input(strand<T>(params[X], row.start<N, X>(params))),
+          output{params[OUT], row.start<N, OUT>(params)},
+          live(row.range),
+          index(row.index) {}
+
+    FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
+
+    // A tile's pivot is its first element. It fills the gaps too, where it adds nothing to the sums.
+    FUSED_INLINE Kept load(const Shape& tile) const {
+        Kept x = input.load(tile, 0);
+        if constexpr (N == 1) {
+            tile.each_pack([&](int u) {
+                if (!tile.present(u)) x.packs[u] = x.packs[0];
+            });
+        } else if (!tile.starts_whole()) {
+            W pivot = 0;
+            FUSED_UNROLL
+            for (int i = N - 1; i >= 0; --i) pivot = tile.holds(0, i) ? x(0, i) : pivot;
+            x.packs[0] = Kept::Packed::of([&](int i) { return tile.holds(0, i) ? x(0, i) : pivot; });
+        }
+        return x;
+    }
+
+    FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
+        if (!tile.present(0)) return State::empty();
+        int elements = min(tile.lead + N, tile.range.end) - max(tile.lead, tile.range.begin);
+        tile.each_pack([&](int u) { elements += u > 0 && tile.holds(u, 0) ? N : 0; });
+
+        const W count = elements, pivot = x(0, 0);
+        W mean, squares;
+        // The pivot is one of these few values, which bounds what the last step can cancel.
+        const auto sum_up = [&](W scale) {
+            W sum = 0;
+            squares = 0;
+            tile.each([&](int u, int i) {
+                const W deviation = fma(x(u, i), scale, -pivot * scale);
+                sum += deviation;
+                squares = fma(deviation, deviation, squares);
+            });
+            mean = sum * reciprocal(count);
+            squares = at_least(fma(-sum, mean, squares), W(0));
+        };
+        sum_up(1);
+        if (squares > 0 ? squares < inf<W> : mean == 0) {
+            return {count, pivot * State::QUARTER, mean * State::QUARTER, squares, squares * State::SMALL * State::SMALL};
+        }
+
+        sum_up(State::SMALL);
+        if (isfinite(mean)) return {count, pivot * State::QUARTER, mean * (State::QUARTER / State::SMALL), squares / State::SMALL / State::SMALL, squares};
+        W infinities = 0;
+        tile.each([&](int u, int i) { infinities += isfinite(x(u, i)) ? 0 : x(u, i); });
+        return {count, infinities, 0, not_a_number<W>, not_a_number<W>};
+    }
+
+    FUSED_INLINE State merge(State a, State b) const { return State::merge(a, b); }
+
+    struct Result {
+        State state;
+        W offset, slope;
+    };
+
+    FUSED_INLINE Result finish(State state) const {
+        Result row = {state};
+        if constexpr (Stores) {
+            const auto at = locate<MEAN_UPSTREAM, VARIANCE_UPSTREAM>(params, index * params.walk.segments);
+            const W upstream = params[VARIANCE_UPSTREAM].as<W>()[at[1]];
+            row.offset = params[MEAN_UPSTREAM].as<W>()[at[0]] / W(params.options.count);
+            row.slope = upstream == 0 ? 0 : upstream / W(params.options.divisor) * (2 / State::QUARTER);
+        }
+        return row;
+    }
+
+    FUSED_INLINE void report(const Result& row) const {
+        if constexpr (!Stores) {
+            const State& state = row.state;
+            const W divisor = params.options.divisor;
+            const bool overflowed = state.squares == inf<W>;
+            const W variance = (overflowed ? state.small_squares : state.squares) / divisor;
+            W* const moments = params[MOMENTS].as<W>();
+            moments[index] = state.count > 0 ? (state.high + state.low) / State::QUARTER : not_a_number<W>;
+            moments[params[MOMENTS].step + index] = overflowed ? variance * (1 / State::SMALL) * (1 / State::SMALL) : variance;
+        }
+    }
+
+    FUSED_INLINE void store(const Kept& x, const Shape& tile, const Result& row) const {
+        Kept result = x;
+        result.set(tile, [&](int u, int i) {
+            const W deviation = fma(x(u, i), State::QUARTER, -row.state.high) - row.state.low;
+            return row.slope == 0 ? row.offset : fma(deviation, row.slope, row.offset);
+        });
+        output.put(tile, result);
+    }
+};
+
+}  // namespace fused

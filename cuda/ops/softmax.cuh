@@ -1,0 +1,121 @@
+// Softmax and log-softmax, and their gradient.
+#pragma once
+
+#include "scores.cuh"
+
+namespace fused {
+
+template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Full> {
+    using Base = Scores<T, Shape, Full>;
+    using W = Wide<T>;
+    using Kept = typename Base::Values;
+    using State = Normaliser<W>;
+    using Base::options, Base::output, Base::rate;
+
+    FUSED_INLINE Softmax(const Params& params, const Row& row, int) : Base(params, row) {}
+
+    FUSED_INLINE bool log() const { return options.has(flag::LOG); }
+    FUSED_INLINE W outside() const { return log() ? -inf<W> : 0; }
+    FUSED_INLINE void prefetch(int col, int lane) const { this->input.template prefetch<Shape>(col, lane, this->live); }
+    FUSED_INLINE Kept load(const Shape& tile) const { return this->scores(tile); }
+
+    FUSED_INLINE State fold(const Kept& z, const Shape& tile) const {
+        return log() ? State::template of<true>(z, tile, rate()) : State::template of<false>(z, tile, rate());
+    }
+
+    FUSED_INLINE State merge(State a, State b) const { return State::merge(a, b, rate()).state; }
+    FUSED_INLINE auto finish(State state) const { return this->finish_with_sink(state, log()); }
+
+    FUSED_INLINE void store(const Kept& z, const Shape& tile, const typename Base::Finished& row) const {
+        Kept result = z;
+        if (log() || isnan(row.inverse)) {
+            const W log_sum = isnan(row.inverse) ? row.inverse : row.log_sum;
+            result.set(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? outside() : fma(z(u, i) - row.base, W(options.unit), -log_sum); });
+        } else {
+            result.set(tile, [&](int u, int i) { return power((z(u, i) - row.base) * rate()) * row.inverse; });
+        }
+        output.put(tile, result);
+    }
+};
+
+// dz = p · (g − Σ p · g), or for logarithms g − p · Σ g.
+template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Shape, Full> {
+    using Base = Scores<T, Shape, Full>;
+    using W = Wide<T>;
+    using Base::options, Base::output, Base::params, Base::rate;
+
+    struct Kept {
+        typename Base::Values z, upstream;
+    };
+
+    struct State {
+        Normaliser<W> normaliser;
+        W dot;
+
+        static FUSED_INLINE State empty() { return {Normaliser<W>::empty(), 0}; }
+    };
+
+    struct Result {
+        W base, inverse, dot;
+    };
+
+    i64 upstream_at;
+
+    FUSED_INLINE SoftmaxGradient(const Params& params, const Row& row, int)
+        : Base(params, row), upstream_at(row.start<Shape::N, Base::UPSTREAM>(params)) {}
+
+    FUSED_INLINE bool log() const { return options.has(flag::LOG); }
+    FUSED_INLINE W outside() const { return 0; }
+    FUSED_INLINE Strand<T> upstream() const { return strand<T>(params[Base::UPSTREAM], upstream_at); }
+
+    FUSED_INLINE void prefetch(int col, int lane) const {
+        this->input.template prefetch<Shape>(col, lane, this->live);
+        if (params[Base::UPSTREAM].dtype == params[X].dtype) upstream().template prefetch<Shape>(col, lane, this->live);
+    }
+
+    FUSED_INLINE Kept load(const Shape& tile) const {
+        if constexpr (Full) return {this->scores(tile), load_companion<T, true>(params[Base::UPSTREAM], upstream_at, tile)};
+        else return {this->scores(tile), upstream().load(tile, 0)};
+    }
+
+    FUSED_INLINE State fold(const Kept& kept, const Shape& tile) const {
+        W dot = 0;
+        const auto add = [&](int u, int i, W, W term) {
+            // A dropped position may hold anything upstream.
+            if (kept.z(u, i) != -inf<W>) dot = fma(log() ? 1 : term, kept.upstream(u, i), dot);
+        };
+        const auto normaliser = Normaliser<W>::template of<false>(kept.z, tile, rate(), add);
+        return {normaliser, dot};
+    }
+
+    FUSED_INLINE State merge(State a, State b) const {
+        const auto merged = Normaliser<W>::merge(a.normaliser, b.normaliser, rate());
+        return {merged.state, log() ? a.dot + b.dot : merged.sum(a.dot, b.dot)};
+    }
+
+    FUSED_INLINE Result finish(State state) const {
+        const auto row = this->finish_with_sink(state.normaliser, false);
+        return {row.base, row.inverse, state.dot * row.inverse};
+    }
+
+    FUSED_INLINE void store(const Kept& kept, const Shape& tile, const Result& row) const {
+        const bool of_input = !options.has(flag::SECOND_GRADIENT);
+        const W scale = of_input ? W(options.scale) : 1;
+        const auto gradient = [&](int u, int i) {
+            const W term = power((kept.z(u, i) - row.base) * rate()), upstream = kept.upstream(u, i);
+            const W dz = log() ? fma(-term, row.dot, upstream) : term * row.inverse * (upstream - row.dot);
+            return kept.z(u, i) == -inf<W> ? 0 : dz * scale;
+        };
+        auto result = kept.z;
+        result.set(tile, gradient);
+        if constexpr (Full) {
+            if (of_input && options.has(flag::CAP)) {
+                const auto x = this->input.load(tile, 0);
+                result.set(tile, [&](int u, int i) { return weigh(result(u, i), Capped<W>(options, x(u, i)).slope); });
+            }
+        }
+        output.put(tile, result);
+    }
+};
+
+}  // namespace fused

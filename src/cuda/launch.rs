@@ -1,0 +1,102 @@
+//! Runs a job's launches on a device's stream.
+
+use candle_core::Result;
+use candle_core::cuda::cudarc::driver::sys::{self, CUlaunchAttributeID as Id};
+use candle_core::cuda::{CudaStorage, WrapErr};
+
+use super::kernels::{self, SINCE_HOPPER};
+use super::stream::Uses;
+use crate::gpu::params::phase;
+use crate::gpu::plan::Limits;
+use crate::gpu::variant::{Tile, Variant};
+use crate::gpu::{Gpu, Launch};
+
+impl<'a> Gpu<'a> for Uses<'a> {
+    type Storage = CudaStorage;
+    type Buffer = sys::CUdeviceptr;
+
+    fn kernel(&self, wanted: Variant) -> Result<(Variant, Tile, Limits)> {
+        let variant = kernels::compiled(wanted);
+        let loaded = kernels::load(self.stream.context(), variant)?;
+        Ok((variant, kernels::tile(variant), loaded.limits))
+    }
+
+    fn read(&mut self, storage: &'a CudaStorage) -> Result<Self::Buffer> {
+        Uses::read(self, storage)
+    }
+
+    fn write(&mut self, storage: &'a mut CudaStorage) -> Result<Self::Buffer> {
+        Uses::write(self, storage)
+    }
+
+    fn scratch(&mut self, bytes: usize) -> Result<Self::Buffer> {
+        Uses::scratch(self, bytes)
+    }
+
+    fn launch(&mut self, launch: &Launch<Self::Buffer>) -> Result<()> {
+        let function = kernels::load(self.stream.context(), launch.variant)?.function;
+        let mut params = launch.params;
+        for (operand, binding) in params.operands.iter_mut().zip(&launch.bindings) {
+            operand.address += binding.as_ref().map_or(0, |binding| binding.buffer);
+        }
+
+        // SAFETY: they are plain data, and the id 0 asks for nothing.
+        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        // The kernel may start while the one ahead of it ends, and waits for it by itself.
+        attributes[0].id = Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        attributes[1].id = Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[1].value.clusterDim.x = 1;
+        attributes[1].value.clusterDim.y = launch.grid[1];
+        attributes[1].value.clusterDim.z = 1;
+        let clustered = params.walk.phases & phase::CLUSTER != 0;
+        let wanted = usize::from(SINCE_HOPPER) + usize::from(clustered);
+
+        let shape = Shape {
+            grid: launch.grid,
+            threads: launch.threads,
+            shared_bytes: launch.shared_bytes,
+        };
+        let config = shape.config(self.stream.cu_stream(), &mut attributes[..wanted]);
+        let mut arguments = [(&raw mut params).cast()];
+        // SAFETY: every kernel takes one `Params`, which the driver copies. The job's operands
+        // hold all that its rows reach, and are freed only behind the kernel on this stream.
+        unsafe {
+            sys::cuLaunchKernelEx(
+                &config,
+                function,
+                arguments.as_mut_ptr(),
+                std::ptr::null_mut(),
+            )
+        }
+        .result()
+        .w()
+    }
+}
+
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+impl Shape {
+    pub fn config(
+        &self,
+        stream: sys::CUstream,
+        attributes: &mut [sys::CUlaunchAttribute],
+    ) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
+            gridDimX: self.grid[0],
+            gridDimY: self.grid[1],
+            gridDimZ: self.grid[2],
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! How rows are spread over a GPU: a pure function of their shape and the device's limits.
+
+use super::tuning::Tuning;
+use super::variant::Tile;
+
+pub const WARP: usize = 32;
+/// A kernel counts the columns of its piece in 32 bits.
+const MOST_PIECE_COLS: usize = 1 << 30;
+/// The second and third dims of a grid are short.
+const MOST_PARTS: usize = 65_535;
+
+/// What a device offers to one kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub processors: usize,
+    /// The largest block, a multiple of a warp.
+    pub block_threads: usize,
+    /// The threads that a multiprocessor runs at once.
+    pub resident_threads: usize,
+    /// The shared memory that each of those may have for its stash.
+    pub stash_bytes: usize,
+    /// The most blocks in a cluster, or 1.
+    pub cluster: usize,
+}
+
+/// All that the plan needs to know of a job.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub rows: usize,
+    pub segments: usize,
+    /// The columns of a segment, and those before it that its first pack may reach back to.
+    pub cols: usize,
+    pub element_bytes: usize,
+    /// Whether what is read of a segment may start within a pack.
+    pub ragged: bool,
+    /// How many rows lie side by side in memory, if the columns do not. Otherwise 1.
+    pub side_by_side: usize,
+    /// The kernel needs whole warps on a row.
+    pub whole_warps: bool,
+    pub folds: bool,
+    pub stores: bool,
+}
+
+/// The threads of a block that share a row, and how teams make a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Team {
+    pub lanes: usize,
+    /// The teams whose threads alternate.
+    pub abreast: usize,
+    pub block_threads: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub team: Team,
+    pub pieces: usize,
+    pub piece_cols: usize,
+    pub groups: usize,
+    pub group_segments: usize,
+    /// Whether the pieces of a row meet in a cluster, rather than through memory.
+    pub clustered: bool,
+    /// The batches that a thread takes of one segment, and how many of those it stashes.
+    pub batches: usize,
+    pub stash_batches: usize,
+}
+
+impl Team {
+    /// At least `lanes` lanes: a power of two within a warp, and otherwise whole warps.
+    pub fn new(lanes: usize, abreast: usize, limits: &Limits, tuning: &Tuning) -> Self {
+        let (lanes, block_threads) = match lanes * abreast {
+            ..=WARP => (
+                lanes.next_power_of_two(),
+                tuning.shared_block.min(limits.block_threads),
+            ),
+            threads => {
+                let threads = threads.next_multiple_of(WARP);
+                (threads / abreast, threads)
+            }
+        };
+        Self {
+            lanes,
+            abreast,
+            block_threads,
+        }
+    }
+
+    pub fn block_rows(&self) -> usize {
+        self.block_threads / self.lanes
+    }
+}
+
+struct Planner<'a> {
+    work: &'a Work,
+    tile: &'a Tile,
+    limits: &'a Limits,
+    tuning: &'a Tuning,
+    abreast: usize,
+    /// The batches of one segment.
+    batches: usize,
+}
+
+impl Plan {
+    pub fn new(work: &Work, tile: &Tile, limits: &Limits, tuning: &Tuning) -> Self {
+        let abreast = work.side_by_side.min(tuning.abreast).next_power_of_two();
+        let planner = Planner {
+            work,
+            tile,
+            limits,
+            tuning,
+            abreast,
+            batches: work.cols.div_ceil(tile.batch()).max(1),
+        };
+        planner.in_one_launch().unwrap_or_else(|| planner.split())
+    }
+
+    /// The blocks that share a row.
+    pub fn parts(&self) -> usize {
+        self.pieces * self.groups
+    }
+}
+
+impl Planner<'_> {
+    /// A row goes to part of a warp, a block or a cluster, unless that leaves the GPU idle for long.
+    fn in_one_launch(&self) -> Option<Plan> {
+        let (work, tuning) = (self.work, self.tuning);
+        if !work.folds {
+            return None;
+        }
+        let cluster = match work.segments {
+            1 => self.limits.cluster.min(tuning.cluster),
+            _ => 1,
+        };
+        let holds = work.stores && work.segments == 1;
+        let stash = self.limits.stash_bytes / self.tile.kept_bytes;
+        let stash = if holds {
+            stash.min(tuning.stash_batches)
+        } else {
+            0
+        };
+        let (lanes, pieces) = match holds {
+            true => self.holding(1 + stash, cluster),
+            false => (self.streaming_lanes(), 1),
+        };
+
+        let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes)));
+        let mut plan = self.cut(lanes, pieces.min(cluster), 1);
+        let threads = work.rows.saturating_mul(plan.team.lanes * plan.pieces);
+        let slow = plan.batches.saturating_mul(work.segments) > tuning.split_batches;
+        if (threads < self.full_wave() && slow) || plan.piece_cols > MOST_PIECE_COLS {
+            return None;
+        }
+        plan.stash_batches = stash.min(plan.batches - 1);
+        plan.clustered = plan.pieces > 1;
+        if plan.clustered {
+            // The blocks of a cluster have one state each.
+            let threads = (plan.team.lanes * self.abreast).max(WARP);
+            (plan.team.lanes, plan.team.block_threads) = (threads / self.abreast, threads);
+        }
+        Some(plan)
+    }
+
+    /// The lanes and pieces that hold a row, or as much of it as a cluster can.
+    fn holding(&self, depth: usize, cluster: usize) -> (usize, usize) {
+        if self.batches <= self.lanes_in(self.tuning.register_threads) {
+            return (self.batches, 1);
+        }
+        let mut lanes = self.lanes_in(self.tuning.holding_threads);
+        if self.batches > lanes * depth * cluster {
+            lanes = self.lanes_in(self.tuning.register_threads).max(lanes);
+        }
+        (lanes, self.batches.div_ceil(lanes * depth))
+    }
+
+    fn streaming_lanes(&self) -> usize {
+        let waves = self.work.rows.saturating_mul(self.batches) / self.full_wave();
+        let lanes = self
+            .batches
+            .div_ceil(waves.clamp(1, self.tuning.streaming_batches));
+        lanes.min(self.lanes_in(self.tuning.streaming_threads))
+    }
+
+    /// Any number of blocks to a row, which meet through partial states in memory.
+    fn split(&self) -> Plan {
+        let lanes = self.streaming_lanes();
+        let wanted = self.wanted_parts(lanes).min(MOST_PARTS);
+        let groups = wanted.min(self.work.segments);
+        let pieces = self.useful_pieces(wanted.div_ceil(groups));
+        self.cut(
+            lanes,
+            pieces.max(self.work.cols.div_ceil(MOST_PIECE_COLS)),
+            groups,
+        )
+    }
+
+    /// Even parts, and no more than `lanes` lanes that take even shares of each.
+    fn cut(&self, lanes: usize, pieces: usize, groups: usize) -> Plan {
+        let (work, tile) = (self.work, self.tile);
+        let cols = work.cols.max(1);
+        let piece_cols = cols.div_ceil(pieces).next_multiple_of(tile.chunk());
+        let group_segments = work.segments.div_ceil(groups);
+
+        let batches = piece_cols.min(cols).div_ceil(tile.batch());
+        let least = match (work.whole_warps, self.abreast) {
+            (true, _) => WARP,
+            (_, 1) => self.tuning.least_lanes.min(cols.div_ceil(tile.pack)),
+            _ => 1,
+        };
+        // A thread can take only one pack that the end of a row cuts.
+        let least = least.max(1 + usize::from(work.ragged && cols > tile.pack));
+        let lanes = batches.div_ceil(batches.div_ceil(lanes)).max(least);
+        let team = Team::new(lanes, self.abreast, self.limits, self.tuning);
+        Plan {
+            team,
+            pieces: cols.div_ceil(piece_cols),
+            piece_cols,
+            groups: work.segments.div_ceil(group_segments),
+            group_segments,
+            clustered: false,
+            batches: batches.div_ceil(team.lanes),
+            stash_batches: 0,
+        }
+    }
+
+    fn lanes_in(&self, threads: usize) -> usize {
+        // The first dim of a grid has 31 bits, so more rows than that must share blocks.
+        let most = match self.work.rows > i32::MAX as usize {
+            true => WARP,
+            false => self.limits.block_threads,
+        };
+        (threads.min(most) / self.abreast).max(1)
+    }
+
+    fn full_wave(&self) -> usize {
+        self.limits.processors * self.limits.resident_threads
+    }
+
+    /// The parts of each row that would keep the whole GPU busy.
+    fn wanted_parts(&self, lanes: usize) -> usize {
+        let threads = self.full_wave() * self.tuning.waves;
+        (threads / self.work.rows.saturating_mul(lanes)).max(1)
+    }
+
+    fn useful_pieces(&self, wanted: usize) -> usize {
+        let bytes = self
+            .work
+            .cols
+            .saturating_mul(self.work.element_bytes * self.abreast);
+        wanted.min(bytes / self.tuning.piece_bytes).max(1)
+    }
+}

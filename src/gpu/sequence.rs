@@ -1,0 +1,269 @@
+//! The launches that carry out a plan.
+
+use candle_core::{DType, Result};
+
+use super::params::{Operand, PARTIALS_IN, PARTIALS_OUT, Params, SLOTS, phase};
+use super::plan::{Limits, Plan, Team, WARP, Work};
+use super::tuning::Tuning;
+use super::variant::{Family, Tile, Variant};
+use super::{Binding, Gpu, Launch};
+use crate::backend::error;
+use crate::job::kernels::{OUT, X, loss};
+use crate::job::{self, Job, Kernel, Memory};
+
+/// No state has more wide values.
+const STATE_VALUES: usize = 8;
+
+/// What the kernel of log-probabilities leaves for the one that picks the top k.
+const CHUNK_MAXIMA: usize = 1;
+const FINISHED_ROWS: usize = 10;
+const FINISHED_ROW_VALUES: usize = 3;
+const TOKENS_AT_ONCE: usize = 4;
+
+pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
+    let tuning = Tuning::current();
+    let (variant, tile, limits) = gpu.kernel(wanted_variant(&job, &tuning))?;
+    let (work, wide, params) = (work(&job, variant, &tile), job.wide(), Params::new(&job)?);
+    let plan = Plan::new(&work, &tile, &limits, &tuning);
+
+    let mut bindings: [_; SLOTS] = std::array::from_fn(|_| None);
+    // Backwards, so that the output is bound before an input that is in place.
+    for (slot, operand) in job.operands.into_iter().enumerate().rev() {
+        let bind = |buffer, written| Some(Binding { buffer, written });
+        bindings[slot] = match operand.map(|operand| operand.memory) {
+            Some(Memory::Read(storage)) => bind(gpu.read(storage)?, false),
+            Some(Memory::Write(storage)) => bind(gpu.write(storage)?, true),
+            Some(Memory::InPlace) => bindings[OUT].clone(),
+            Some(Memory::Index) | None => None,
+        };
+    }
+    let mut sequence = Sequence {
+        gpu,
+        op: job.op,
+        wide,
+        work,
+        limits,
+        tuning,
+        launch: Launch {
+            variant,
+            grid: [1; 3],
+            threads: 0,
+            shared_bytes: 0,
+            params,
+            bindings,
+        },
+    };
+    match job.kernel {
+        Kernel::LogProbs(options) => sequence.log_probs(&plan, &tile, options),
+        _ => sequence.walk(&plan, &tile),
+    }
+}
+
+fn wanted_variant<B>(job: &Job<B>, tuning: &Tuning) -> Variant {
+    let mut variant = Variant::of(job);
+    let bytes = variant.dtype.size_in_bytes();
+    let short = job.rows.run.size < tuning.ragged_bytes / bytes;
+    variant.packed &= !short || (tuning.ragged_bytes < usize::MAX && lead_in(job, 16 / bytes) == 0);
+    let has_full = matches!(job.kernel, Kernel::Softmax(_) | Kernel::Loss(_));
+    variant.full |= has_full && tuning.always_full != 0;
+    variant
+}
+
+/// The most columns by which a segment starts after the pack that holds its first. Packs are
+/// aligned to the output if there is one.
+fn lead_in<B>(job: &Job<B>, pack: usize) -> usize {
+    let slot = if job.dtype(OUT).is_some() { OUT } else { X };
+    let axes = job.rows.outer.iter().chain(&job.rows.segments);
+    let strides = axes.fold(pack, |bits, axis| bits | axis.strides[slot]);
+    let step = 1 << strides.trailing_zeros();
+    let offset = job.operands[slot].as_ref().map_or(0, |it| it.offset);
+    pack - step + offset % step
+}
+
+fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
+    let rows = &job.rows;
+    let whole_warps = variant.family == Family::LogProbs;
+    let slot = if job.dtype(OUT).is_some() { OUT } else { X };
+    let apart = |slot: usize| {
+        let nearer = |axis: &&job::Axis| axis.strides[slot] < rows.run.strides[slot];
+        rows.outer.last().filter(nearer).map(|axis| axis.size)
+    };
+    let banded = matches!(job.kernel, Kernel::Softmax(options) if options.left < usize::MAX);
+    let sharded = matches!(job.kernel, Kernel::Loss(_)) && job.dtype(loss::SHARDS).is_some();
+    let (folds, stores) = (variant.family != Family::Convert && !sharded, slot == OUT);
+    let lead_in = if whole_warps {
+        0
+    } else {
+        lead_in(job, tile.pack)
+    };
+    Work {
+        rows: rows.count(),
+        segments: rows.segment_count(),
+        cols: if folds || stores {
+            rows.run.size + lead_in
+        } else {
+            0
+        },
+        ragged: lead_in > 0 || (banded && tile.pack > 1),
+        element_bytes: variant.dtype.size_in_bytes(),
+        side_by_side: apart(slot)
+            .filter(|_| !whole_warps && !variant.packed)
+            .unwrap_or(1),
+        whole_warps,
+        folds,
+        stores,
+    }
+}
+
+struct Sequence<'a, G: Gpu<'a>> {
+    gpu: G,
+    op: &'static str,
+    wide: DType,
+    work: Work,
+    limits: Limits,
+    tuning: Tuning,
+    /// The next launch, which is changed from one to the next.
+    launch: Launch<G::Buffer>,
+}
+
+impl<'a, G: Gpu<'a>> Sequence<'a, G> {
+    fn walk(&mut self, plan: &Plan, tile: &Tile) -> Result<()> {
+        let when = |condition: bool, phase: u32| if condition { phase } else { 0 };
+        let store = when(self.work.stores, phase::STORE);
+        let prefetch = when(
+            plan.batches >= self.tuning.prefetch_batches,
+            phase::PREFETCH,
+        );
+        let fold = when(self.work.folds, phase::FOLD | prefetch);
+        if plan.parts() == 1 || plan.clustered || !self.work.folds {
+            return self.start(
+                plan,
+                tile,
+                fold | store | when(plan.clustered, phase::CLUSTER),
+            );
+        }
+
+        self.save_partials(plan, tile, fold)?;
+        let lanes = plan.parts().div_ceil(self.tuning.gather_partials.max(1));
+        let lanes = lanes.min(self.limits.block_threads);
+        let gathering = Plan {
+            team: Team::new(lanes, 1, &self.limits, &self.tuning),
+            pieces: 1,
+            groups: 1,
+            ..*plan
+        };
+        if !self.work.stores {
+            return self.start(&gathering, tile, phase::GATHER);
+        }
+        if plan.parts() > plan.team.lanes * self.tuning.gather_partials {
+            self.save_partials(&gathering, tile, phase::GATHER)?;
+        }
+        self.start(plan, tile, phase::GATHER | store)
+    }
+
+    /// Leaves a state for each part, for the next launch to gather.
+    fn save_partials(&mut self, plan: &Plan, tile: &Tile, phases: u32) -> Result<()> {
+        self.bind_scratch(PARTIALS_OUT, plan.parts() * STATE_VALUES)?;
+        self.start(plan, tile, phases | phase::SAVE)?;
+        let launch = &mut self.launch;
+        launch.bindings[PARTIALS_IN] = launch.bindings[PARTIALS_OUT].take();
+        launch.params.operands[PARTIALS_IN] =
+            std::mem::take(&mut launch.params.operands[PARTIALS_OUT]);
+        launch.params.walk.partials = plan.parts() as u32;
+        Ok(())
+    }
+
+    fn log_probs(
+        &mut self,
+        plan: &Plan,
+        tile: &Tile,
+        options: job::kernels::log_probs::Options,
+    ) -> Result<()> {
+        // The first tokens come last, with what the top k needs.
+        for first in (TOKENS_AT_ONCE..options.tokens).step_by(TOKENS_AT_ONCE) {
+            self.launch.params.options.first_token = first as i64;
+            self.walk(plan, tile)?;
+        }
+        self.launch.params.options.first_token = 0;
+        if options.top_k == 0 {
+            return self.walk(plan, tile);
+        }
+        self.launch.params.options.chunk = tile.chunk() as u32;
+        self.bind_scratch(CHUNK_MAXIMA, self.work.cols.div_ceil(tile.chunk()))?;
+        self.bind_scratch(FINISHED_ROWS, FINISHED_ROW_VALUES)?;
+        self.walk(plan, tile)?;
+
+        let threads = (2 * options.top_k).max(self.tuning.top_k_threads);
+        let threads = threads.next_power_of_two();
+        let variant = Variant {
+            family: Family::TopK,
+            packed: false,
+            ..self.launch.variant
+        };
+        self.launch.variant = self.gpu.kernel(variant)?.0;
+        self.launch.params.walk.phases = 0;
+        let candidates = (threads + options.top_k) * 2 * self.wide.size_in_bytes();
+        self.queue([self.work.rows, 1, 1], threads, candidates)
+    }
+
+    /// Binds room for `values` wide values a row.
+    fn bind_scratch(&mut self, slot: usize, values: usize) -> Result<()> {
+        let bytes = self
+            .work
+            .rows
+            .saturating_mul(values * self.wide.size_in_bytes());
+        let buffer = self.gpu.scratch(bytes).map_err(|cause| {
+            error(
+                self.op,
+                format!("cannot allocate {bytes} bytes of scratch: {cause}"),
+            )
+        })?;
+        let written = true;
+        self.launch.bindings[slot] = Some(Binding { buffer, written });
+        self.launch.params.operands[slot] = Operand::new(self.wide, 0, values);
+        Ok(())
+    }
+
+    fn start(&mut self, plan: &Plan, tile: &Tile, phases: u32) -> Result<()> {
+        let team = plan.team;
+        let whole_block = team.block_rows() == team.abreast;
+        // One state for each warp and one for the block, of each row abreast.
+        let states = if whole_block {
+            team.block_threads / WARP + 1
+        } else {
+            0
+        };
+        let exchange = states * team.abreast * STATE_VALUES * self.wide.size_in_bytes();
+
+        let walk = &mut self.launch.params.walk;
+        walk.group_segments = plan.group_segments as u64;
+        walk.piece_cols = plan.piece_cols as i64;
+        walk.phases = phases;
+        walk.lanes = team.lanes as u32;
+        walk.abreast_log2 = team.abreast.ilog2();
+        walk.lane_bits = if whole_block { 31 } else { team.lanes.ilog2() };
+        walk.block_rows = team.block_rows() as u32;
+        walk.stash_offset = (exchange / 16) as u32;
+        walk.stash_batches = plan.stash_batches as u32;
+
+        let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;
+        let blocks = self.work.rows.div_ceil(team.block_rows());
+        self.queue(
+            [blocks, plan.pieces, plan.groups],
+            team.block_threads,
+            exchange + stash,
+        )
+    }
+
+    fn queue(&mut self, grid: [usize; 3], threads: usize, shared_bytes: usize) -> Result<()> {
+        if grid[0] > i32::MAX as usize || grid[1] > usize::from(u16::MAX) {
+            let Work { rows, cols, .. } = self.work;
+            let cause = format!("{rows} rows of {cols} columns are more than a GPU can launch");
+            return Err(error(self.op, cause));
+        }
+        self.launch.grid = grid.map(|blocks| blocks as u32);
+        self.launch.threads = threads as u32;
+        self.launch.shared_bytes = shared_bytes as u32;
+        self.gpu.launch(&self.launch)
+    }
+}

@@ -1,0 +1,68 @@
+//! Every threshold of the plan, with its reason. They were measured on an H100.
+
+macro_rules! table {
+    ($($(#[doc = $reason:literal])+ $name:ident: $value:expr,)+) => {
+        #[derive(Clone, Copy, Debug)]
+        pub struct Tuning {
+            $($(#[doc = $reason])+ pub $name: usize,)+
+        }
+
+        impl Tuning {
+            pub const TUNED: Self = Self { $($name: $value,)+ };
+
+            #[cfg(feature = "test-hooks")]
+            pub fn threshold(&mut self, name: &str) -> Option<&mut usize> {
+                match name {
+                    $(stringify!($name) => Some(&mut self.$name),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+table! {
+    /// A shorter row that starts at any alignment is mostly head and tail, so it goes by elements.
+    ragged_bytes: 48,
+    /// 1 takes the kernel that has every option even where none is set, which only tests want.
+    always_full: 0,
+    /// Fewer lanes to a row would each touch half a sector of memory.
+    least_lanes: 2,
+    /// The block that teams of up to a warp share. Small blocks make way for new ones sooner.
+    shared_block: 128,
+    /// Neighbouring rows go to this many neighbouring threads when the columns lie far apart.
+    abreast: 32,
+    /// A row that this many threads hold in their registers is loaded all at once.
+    register_threads: 512,
+    /// The block for a wider row. Several to a multiprocessor let one load while another stores.
+    holding_threads: 256,
+    /// The batches that a thread may keep in shared memory, which it takes from the L1 cache.
+    stash_batches: 3,
+    /// The block for a row that is not held, since nothing is stored or it is read twice.
+    streaming_threads: 256,
+    /// A thread that holds nothing takes this many batches, to spread the cost of the merge.
+    streaming_batches: 4,
+    /// From this many batches a thread, it pays to ask the cache for each one ahead of time.
+    prefetch_batches: 2,
+    /// The largest cluster. Larger ones wait longer for a place.
+    cluster: 16,
+    /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.
+    waves: 4,
+    /// A smaller piece of a row is not worth a block of its own.
+    piece_bytes: 8192,
+    /// On an idle GPU, more batches a thread than this take longer than a second launch.
+    split_batches: 8,
+    /// With more partial states a lane, a launch of their own merges them once for all blocks.
+    gather_partials: 2,
+    /// The block that picks the top k. Its work grows with the square of this.
+    top_k_threads: 128,
+}
+
+impl Tuning {
+    pub fn current() -> Self {
+        #[cfg(feature = "test-hooks")]
+        return crate::testing::TUNING.get();
+        #[cfg(not(feature = "test-hooks"))]
+        Self::TUNED
+    }
+}

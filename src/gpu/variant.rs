@@ -1,0 +1,143 @@
+//! The kernels that are compiled, and which of them a job needs.
+
+use candle_core::DType;
+
+use crate::job::kernels::loss::Targets;
+use crate::job::kernels::{OUT, X, loss, softmax};
+use crate::job::{Job, Kernel};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    Softmax,
+    SoftmaxGradient,
+    Loss,
+    LossGradient,
+    Moments,
+    MomentsGradient,
+    LogProbs,
+    TopK,
+    Total,
+    Convert,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub family: Family,
+    /// Of the input, or for a total and a conversion the wide dtype.
+    pub dtype: DType,
+    /// Moves several neighbouring columns at a time, rather than single elements at any stride.
+    pub packed: bool,
+    /// Has the options that cost something for each element.
+    pub full: bool,
+}
+
+/// What one thread of a kernel takes at a time: a batch of `packs` packs of `pack` columns.
+#[derive(Clone, Copy, Debug)]
+pub struct Tile {
+    pub pack: usize,
+    pub packs: usize,
+    /// The size of a batch in the stash.
+    pub kept_bytes: usize,
+}
+
+impl Tile {
+    pub fn batch(&self) -> usize {
+        self.pack * self.packs
+    }
+
+    /// The columns of one pack for each lane of a warp.
+    pub fn chunk(&self) -> usize {
+        self.pack * super::plan::WARP
+    }
+}
+
+impl Family {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Softmax => "softmax",
+            Self::SoftmaxGradient => "softmax_gradient",
+            Self::Loss => "loss",
+            Self::LossGradient => "loss_gradient",
+            Self::Moments => "moments",
+            Self::MomentsGradient => "moments_gradient",
+            Self::LogProbs => "log_probs",
+            Self::TopK => "top_k",
+            Self::Total => "total",
+            Self::Convert => "convert",
+        }
+    }
+}
+
+impl Variant {
+    /// The fastest kernel that can run `job`.
+    pub fn of<B>(job: &Job<B>) -> Self {
+        let bound = |slot| job.dtype(slot).is_some();
+        let dtype = job.dtype(X).unwrap_or(job.wide());
+        let differs = |slot| job.dtype(slot).is_some_and(|other| other != dtype);
+        let dense = |slot| !bound(slot) || job.rows.run.strides[slot] == 1;
+        let segmented = !job.rows.segments.is_empty();
+        let or_gradient = |forward, gradient| if bound(OUT) { gradient } else { forward };
+        let plain = |family| Self {
+            family,
+            dtype,
+            packed: dense(X) && dense(OUT),
+            full: false,
+        };
+        let widened = |family| Self {
+            family,
+            dtype: job.wide(),
+            packed: false,
+            full: false,
+        };
+
+        match job.kernel {
+            Kernel::Softmax(options) => {
+                use softmax::{BIAS, DROP, KEEP, SLOPES, UPSTREAM};
+                Self {
+                    family: match options.pass {
+                        softmax::Pass::Forward => Family::Softmax,
+                        _ => Family::SoftmaxGradient,
+                    },
+                    dtype,
+                    packed: !segmented
+                        && [X, OUT, UPSTREAM, BIAS, KEEP, DROP].into_iter().all(dense),
+                    full: segmented
+                        || options.cap.is_some()
+                        || [SLOPES, BIAS, KEEP, DROP].into_iter().any(bound)
+                        || differs(OUT)
+                        || differs(UPSTREAM),
+                }
+            }
+            Kernel::Loss(options) => {
+                let soft = options.targets == Targets::Probabilities;
+                let plain = plain(or_gradient(Family::Loss, Family::LossGradient));
+                Self {
+                    packed: plain.packed && (!soft || dense(loss::TARGETS)),
+                    full: segmented
+                        || soft
+                        || options.smoothing != 0.
+                        || options.cap.is_some()
+                        || [loss::BIAS, loss::SUMMARY, loss::SHARDS]
+                            .into_iter()
+                            .any(bound),
+                    ..plain
+                }
+            }
+            Kernel::Moments(_) => plain(or_gradient(Family::Moments, Family::MomentsGradient)),
+            Kernel::LogProbs(_) => plain(Family::LogProbs),
+            Kernel::Total(_) => widened(Family::Total),
+            Kernel::Convert(_) => widened(Family::Convert),
+        }
+    }
+
+    /// The kernel's name in its source, such as `softmax_bf16_packed_full`.
+    pub fn name(&self) -> String {
+        let (family, dtype) = (self.family.name(), self.dtype.as_str());
+        let access = if self.packed { "packed" } else { "single" };
+        let full = if self.full { "_full" } else { "" };
+        match self.family {
+            Family::TopK => format!("{family}_{dtype}"),
+            _ => format!("{family}_{dtype}_{access}{full}"),
+        }
+    }
+}
