@@ -34,6 +34,8 @@ mod cuda;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
 mod gpu;
 mod job;
+#[cfg(any(feature = "metal", feature = "metal-emulator"))]
+mod metal;
 mod ops;
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]

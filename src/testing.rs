@@ -10,6 +10,8 @@ use crate::backend::error;
 use crate::gpu::plan::{Limits, Plan, Work};
 use crate::gpu::tuning::Tuning;
 use crate::gpu::variant::Tile;
+#[cfg(feature = "metal-emulator")]
+pub use crate::metal::emulator::with_metal_emulator;
 
 thread_local! {
     pub(crate) static TUNING: Cell<Tuning> = const { Cell::new(Tuning::TUNED) };

@@ -19,6 +19,8 @@ use candle_core::{CpuStorage, DType, Result, Storage};
 
 use crate::backend::Backend;
 use crate::job::{Job, Kernel, Rows};
+#[cfg(feature = "metal-emulator")]
+use crate::metal::emulator;
 use memory::Operands;
 use simd::{Vector, WithVector};
 
@@ -35,10 +37,18 @@ impl Backend for CpuStorage {
     }
 
     fn allocate(_: &CpuDevice, dtype: DType, len: usize) -> Result<Self> {
+        #[cfg(feature = "metal-emulator")]
+        if emulator::is_on() {
+            return memory::allocate(dtype, len).map(emulator::poison);
+        }
         memory::allocate(dtype, len)
     }
 
     fn run(_: &CpuDevice, mut job: Job<Self>) -> Result<()> {
+        #[cfg(feature = "metal-emulator")]
+        if emulator::is_on() {
+            return emulator::run(job);
+        }
         let wide = job.wide();
         let work = Work {
             kernel: job.kernel,
@@ -50,6 +60,10 @@ impl Backend for CpuStorage {
     }
 
     fn on_host(&self) -> Option<&CpuStorage> {
+        #[cfg(feature = "metal-emulator")]
+        if emulator::is_on() {
+            return None;
+        }
         Some(self)
     }
 }

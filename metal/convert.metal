@@ -1,0 +1,44 @@
+// Copies between dtypes and layouts, scaling and accumulating on the way.
+
+namespace fused {
+
+// It folds nothing, so its walk is the store alone.
+struct Convert {
+    enum { FACTOR = 2 };
+    enum { N = 1, STRIDED = 2, SHIFTS = 0 };
+
+    struct Kept {};
+    struct State {};
+    typedef float Result;
+
+    thread const Context* cx;
+    Strand from, to;
+    Range live;
+
+    METAL_FUNC void start(thread const Context& context, Row<STRIDED> row) {
+        cx = &context;
+        from = row.each(context, X);
+        to = row.each(context, OUT);
+        live = row.range;
+    }
+
+    METAL_FUNC Kept load(Tile<N>) const { return Kept{}; }
+    METAL_FUNC float outside() const { return 0.0f; }
+
+    METAL_FUNC void store(Kept, Tile<N> tile, float factor) const {
+        for (int e = 0; e < ELEMENTS && tile.holds(e); ++e) {
+            const int col = tile.col(e);
+            if (to.dtype == I64) to.set_id(col, from.get_id(col));
+            else if (cx->has(ACCUMULATE)) to.set(col, fma(factor, from.get(col), to.get(col)));
+            else to.set(col, factor * from.get(col));
+        }
+    }
+};
+
+METAL_FUNC void convert(thread const Context& cx) {
+    Walker<Convert> walker;
+    walker.start(cx);
+    walker.store(cx.bound(Convert::FACTOR) ? float(cx.floats(Convert::FACTOR)[0]) : 1.0f);
+}
+
+}  // namespace fused

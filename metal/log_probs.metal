@@ -1,0 +1,131 @@
+// Log-sum-exp, entropy and the chosen tokens from one read, which also leaves the max of each chunk
+// of the row for top_k.metal.
+
+namespace fused {
+namespace log_probs {
+
+enum { CHUNK_MAXIMA = 1, TOKENS = 2, TEMPERATURES = 3, LOG_SUM_EXP = 4, ENTROPY = 5 };
+enum { TOKEN_LOGPROBS = 6, TOKEN_RANKS = 7, TOP_LOGPROBS = 8, TOP_IDS = 9, FINISHED_ROWS = 10 };
+// More tokens than this take further launches.
+enum { TOKENS_AT_ONCE = 4 };
+
+// A low temperature magnifies the error of a cap, so this one is the precise function.
+METAL_FUNC float capped(thread const Context& cx, float x) {
+    if (!cx.has(CAP) || !isfinite(x)) return x;
+    // tanh(16) rounds to 1. Some of Metal's versions of it overflow further out.
+    return cx.options().cap * precise::tanh(fmin(fmax(x * cx.options().before, -16.0f), 16.0f));
+}
+
+// All that it takes to turn a logit of a row into its log-probability.
+struct FinishedRow {
+    float base, unit, log_sum;
+
+    METAL_FUNC float log_probability(thread const Context& cx, float x) const {
+        return x == -INF && !isnan(unit) ? x : fma(capped(cx, x) - base, unit, -log_sum);
+    }
+};
+
+// A team is whole SIMD-groups, and packs are not shifted: so what one holds in a pack is one chunk.
+template <int Pack> struct LogProbs {
+    enum { N = Pack, STRIDED = 4, SHIFTS = 0 };
+    typedef Values Kept;
+
+    struct State {
+        Normaliser normaliser;
+        // Σ power · exponent, for the entropy.
+        float tilt;
+        uint larger[TOKENS_AT_ONCE];
+    };
+
+    typedef State Result;
+
+    thread const Context* cx;
+    Row<STRIDED> row;
+    Range live;
+    float unit;
+    int tokens;
+    float chosen[TOKENS_AT_ONCE];
+    bool in_range[TOKENS_AT_ONCE];
+
+    METAL_FUNC void start(thread const Context& context, Row<STRIDED> piece) {
+        constant Options& options = context.options();
+        cx = &context;
+        row = piece;
+        live = row.range;
+        unit = options.unit;
+        if (cx->bound(TEMPERATURES)) {
+            const float temperature = row.own(*cx, TEMPERATURES).get(0);
+            const float inverse = fmin(fmax(1.0f / temperature, 1e-37f), 1e37f);
+            unit = temperature == 0.0f ? 1.0f : temperature > 0.0f ? inverse : not_a_number();
+        }
+        tokens = int(min(options.tokens - options.first_token, long(TOKENS_AT_ONCE)));
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS_AT_ONCE; ++t) {
+            const long id = t < tokens ? row.own(*cx, TOKENS).get_id(options.first_token + t) : long(-1);
+            in_range[t] = id >= 0 && id < cx->walk().cols;
+            chosen[t] = in_range[t] ? row.own(*cx, X).get(id) : not_a_number();
+        }
+    }
+
+    METAL_FUNC float rate() const { return unit * PER_NAT; }
+    METAL_FUNC Values load(Tile<N> tile) const { return row.each(*cx, X).load(tile, -INF); }
+    METAL_FUNC State empty() const { return State{empty_normaliser(), 0.0f, {0u, 0u, 0u, 0u}}; }
+
+    METAL_FUNC State fold(Values x, Tile<N> tile) const {
+        if (cx->bound(CHUNK_MAXIMA)) save_maxima(x, tile);
+        State state = empty();
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS_AT_ONCE; ++t) {
+            if (t >= tokens) continue;
+            FUSED_EACH(e) state.larger[t] += x.at[e] > chosen[t] ? 1u : 0u;
+        }
+        Values z, terms;
+        FUSED_EACH(e) z.at[e] = capped(*cx, x.at[e]);
+        state.normaliser = normalise(z, rate(), terms);
+        FUSED_EACH(e) state.tilt += weigh(terms.at[e], (z.at[e] - state.normaliser.base()) * rate());
+        return state;
+    }
+
+    METAL_FUNC void save_maxima(Values x, Tile<N> tile) const {
+        device float* maxima = cx->floats(CHUNK_MAXIMA) + long(row.index) * cx->step(CHUNK_MAXIMA);
+        FUSED_UNROLL
+        for (int e = 0; e < ELEMENTS; e += N) {
+            float best = -INF;
+            FUSED_UNROLL
+            for (int i = 0; i < N; ++i) best = fmax(best, x.at[e + i]);
+            best = simd_max(best);
+            if (cx->thread_index % SIMD_WIDTH == 0 && tile.holds(e)) maxima[(row.origin + tile.col(e)) / (SIMD_WIDTH * N)] = best;
+        }
+    }
+
+    METAL_FUNC State merge(State a, State b) const {
+        const Merged merged = merge_normalisers(a.normaliser, b.normaliser, rate());
+        const float loser_sum = 1.0f + (merged.first_wins ? b.normaliser.rest : a.normaliser.rest);
+        State state;
+        state.normaliser = merged.state;
+        state.tilt = fma(loser_sum * merged.factor, merged.exponent, merged.sum(a.tilt, b.tilt));
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS_AT_ONCE; ++t) state.larger[t] = a.larger[t] + b.larger[t];
+        return state;
+    }
+
+    METAL_FUNC State finish(State state) const { return state; }
+
+    METAL_FUNC void report(State state) const {
+        const Normaliser normaliser = state.normaliser;
+        const FinishedRow finished = FinishedRow{normaliser.base(), unit, isnan(unit) ? unit : normaliser.log_sum()};
+        if (cx->bound(FINISHED_ROWS)) write_state(cx->words(FINISHED_ROWS), row.index, finished);
+        cx->floats(LOG_SUM_EXP)[row.index] = normaliser.log_sum_exp(unit);
+        cx->floats(ENTROPY)[row.index] = finished.log_sum - state.tilt * normaliser.inverse() / PER_NAT;
+        FUSED_UNROLL
+        for (int t = 0; t < TOKENS_AT_ONCE; ++t) {
+            if (t >= tokens) continue;
+            const long at = long(row.index) * cx->options().tokens + cx->options().first_token + t;
+            cx->floats(TOKEN_LOGPROBS)[at] = finished.log_probability(*cx, chosen[t]);
+            cx->words(TOKEN_RANKS)[at] = in_range[t] ? state.larger[t] + 1u : 0u;
+        }
+    }
+};
+
+}  // namespace log_probs
+}  // namespace fused

@@ -1,0 +1,138 @@
+// The elements that a thread holds at one time, and how they move to and from memory.
+//
+// A dtype is a branch that all threads take alike, so one kernel serves every mix of them.
+
+// Each element of a tile.
+#define FUSED_EACH(e) FUSED_UNROLL for (int e = 0; e < ELEMENTS; ++e)
+
+namespace fused {
+
+enum { ELEMENTS = 16, PACK = 4 };
+
+// Columns, counted from the origin of a threadgroup's piece of a row, so that they fit 32 bits.
+struct Range {
+    int begin, end;
+};
+
+// Packs of N neighbouring columns, where N is PACK or 1. Neighbouring lanes hold neighbouring packs.
+template <int N> struct Tile {
+    int first, stride;
+    // Only these columns are read or written.
+    Range range;
+
+    METAL_FUNC int col(int e) const { return first + e / N * stride + e % N; }
+    METAL_FUNC bool holds(int e) const { return col(e) >= range.begin && col(e) < range.end; }
+};
+
+struct Values {
+    float at[ELEMENTS];
+};
+
+// One operand along a row, whose columns are `step` apart.
+struct Strand {
+    device uchar* buffer;
+    long start, step;
+    uint dtype;
+
+    // A float, or a flag of a mask.
+    METAL_FUNC float get(long col) const {
+        const long at = start + col * step;
+        if (dtype == F32) return reinterpret_cast<device float*>(buffer)[at];
+        if (dtype == U8) return float(buffer[at]);
+        return widen(reinterpret_cast<device ushort*>(buffer)[at]);
+    }
+
+    METAL_FUNC long get_id(long col) const {
+        const long at = start + col * step;
+        if (dtype == U32) return long(reinterpret_cast<device uint*>(buffer)[at]);
+        if (dtype == I32) return long(reinterpret_cast<device int*>(buffer)[at]);
+        if (dtype == U8) return long(buffer[at]);
+        return reinterpret_cast<device long*>(buffer)[at];
+    }
+
+    METAL_FUNC void set(long col, float value) const {
+        const long at = start + col * step;
+        if (dtype == F32) reinterpret_cast<device float*>(buffer)[at] = value;
+        else reinterpret_cast<device ushort*>(buffer)[at] = narrow(value);
+    }
+
+    METAL_FUNC void set_id(long col, long id) const { reinterpret_cast<device long*>(buffer)[start + col * step] = id; }
+
+    // What lies outside the tile's range becomes `filler`.
+    template <int N> METAL_FUNC Values load(Tile<N> tile, float filler) const {
+        Values values;
+        FUSED_UNROLL
+        for (int e = 0; e < ELEMENTS; e += N) {
+            if (is_vector(tile, e)) {
+                const float4 pack = get_pack(tile.col(e));
+                FUSED_UNROLL
+                for (int i = 0; i < N; ++i) values.at[e + i] = pack[i];
+            } else {
+                FUSED_UNROLL
+                for (int i = 0; i < N; ++i) values.at[e + i] = tile.holds(e + i) ? get(tile.col(e + i)) : filler;
+            }
+        }
+        return values;
+    }
+
+    template <int N> METAL_FUNC void store(Tile<N> tile, Values values) const {
+        FUSED_UNROLL
+        for (int e = 0; e < ELEMENTS; e += N) {
+            if (is_vector(tile, e)) {
+                float4 pack = 0.0f;
+                FUSED_UNROLL
+                for (int i = 0; i < N; ++i) pack[i] = values.at[e + i];
+                set_pack(tile.col(e), pack);
+            } else {
+                FUSED_UNROLL
+                for (int i = 0; i < N; ++i) {
+                    if (tile.holds(e + i)) set(tile.col(e + i), values.at[e + i]);
+                }
+            }
+        }
+    }
+
+    METAL_FUNC float widen(ushort bits) const { return dtype == F16 ? from_f16(bits) : from_bf16(bits); }
+    METAL_FUNC ushort narrow(float value) const { return dtype == F16 ? to_f16(value) : to_bf16(value); }
+
+    // Whether the pack that starts at `e` is whole and aligned. Every buffer is bound from its start.
+    template <int N> METAL_FUNC bool is_vector(Tile<N> tile, int e) const {
+        return N == PACK && step == 1 && (start & (PACK - 1)) == 0 && tile.holds(e) && tile.holds(e + N - 1);
+    }
+
+    METAL_FUNC float4 get_pack(int col) const {
+        const long at = (start + col) >> 2;
+        if (dtype == F32) return reinterpret_cast<device float4*>(buffer)[at];
+        float4 pack = 0.0f;
+        if (dtype == U8) {
+            const uchar4 flags = reinterpret_cast<device uchar4*>(buffer)[at];
+            FUSED_UNROLL
+            for (int i = 0; i < PACK; ++i) pack[i] = float(flags[i]);
+        } else {
+            const ushort4 bits = reinterpret_cast<device ushort4*>(buffer)[at];
+            FUSED_UNROLL
+            for (int i = 0; i < PACK; ++i) pack[i] = widen(bits[i]);
+        }
+        return pack;
+    }
+
+    METAL_FUNC void set_pack(int col, float4 pack) const {
+        const long at = (start + col) >> 2;
+        if (dtype == F32) {
+            reinterpret_cast<device float4*>(buffer)[at] = pack;
+        } else {
+            ushort4 bits = ushort(0);
+            FUSED_UNROLL
+            for (int i = 0; i < PACK; ++i) bits[i] = narrow(pack[i]);
+            reinterpret_cast<device ushort4*>(buffer)[at] = bits;
+        }
+    }
+};
+
+METAL_FUNC Values repeated(float value) {
+    Values values;
+    FUSED_EACH(e) values.at[e] = value;
+    return values;
+}
+
+}  // namespace fused

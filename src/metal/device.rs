@@ -1,0 +1,167 @@
+//! The calls into Metal. Nothing here waits for the GPU.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use candle_core::{DType, Error, MetalDevice, MetalStorage, Result, Storage};
+use candle_metal_kernels::metal::{Buffer, ComputeCommandEncoder, ComputePipeline, Library};
+use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLLanguageVersion, MTLSize};
+
+use super::encode::{Access, Encoder, encode};
+use super::source;
+use crate::backend::{Backend, error};
+use crate::gpu::plan::{Limits, WARP};
+use crate::gpu::variant::{Tile, Variant};
+use crate::gpu::{Gpu, Launch};
+use crate::job::Job;
+
+impl Backend for MetalStorage {
+    fn of(storage: &Storage) -> Option<&Self> {
+        match storage {
+            Storage::Metal(storage) => Some(storage),
+            _ => None,
+        }
+    }
+
+    fn into_storage(self) -> Storage {
+        Storage::Metal(self)
+    }
+
+    fn allocate(device: &MetalDevice, dtype: DType, len: usize) -> Result<Self> {
+        // Metal has no empty buffers.
+        let buffer = device.new_buffer(len.max(1), dtype, "candle-fused")?;
+        Ok(Self::new(buffer, device.clone(), len, dtype))
+    }
+
+    fn run(device: &MetalDevice, job: Job<Self>) -> Result<()> {
+        let metal = Metal {
+            op: job.op,
+            device,
+            scratch: vec![],
+        };
+        super::run(metal, job)
+    }
+}
+
+struct Metal<'a> {
+    op: &'static str,
+    device: &'a MetalDevice,
+    /// Kept from the pool until the job is queued. Candle orders any later use behind ours.
+    scratch: Vec<Arc<Buffer>>,
+}
+
+impl<'a> Gpu<'a> for Metal<'_> {
+    type Storage = MetalStorage;
+    type Buffer = Buffer;
+
+    fn kernel(&self, wanted: Variant) -> Result<(Variant, Tile, Limits)> {
+        Ok(super::kernel(wanted))
+    }
+
+    fn read(&mut self, storage: &'a MetalStorage) -> Result<Buffer> {
+        Ok(storage.buffer().clone())
+    }
+
+    fn write(&mut self, storage: &'a mut MetalStorage) -> Result<Buffer> {
+        Ok(storage.buffer().clone())
+    }
+
+    fn scratch(&mut self, bytes: usize) -> Result<Buffer> {
+        let buffer = self.device.new_buffer(bytes, DType::U8, "candle-fused")?;
+        self.scratch.push(buffer.clone());
+        Ok(Buffer::clone(&buffer))
+    }
+
+    fn launch(&mut self, launch: &Launch<Buffer>) -> Result<()> {
+        let name = source::name(launch.variant);
+        let pipeline = pipeline(self.device, &name)
+            .map_err(|cause| error(self.op, format!("Metal cannot build {name}: {cause}")))?;
+        let guard = self.device.command_encoder()?;
+        let mut encoder: &ComputeCommandEncoder = guard.as_ref();
+        encoder.set_compute_pipeline_state(&pipeline);
+        encode(&mut encoder, launch);
+        Ok(())
+    }
+}
+
+impl Encoder for &ComputeCommandEncoder {
+    type Buffer = Buffer;
+
+    // A thread's place in the grid has 32 bits.
+    const GRID_THREADS: u32 = 1 << 31;
+
+    // Candle puts barriers between kernels by which of these two a buffer went through.
+    fn set_buffer(&mut self, index: usize, buffer: &Buffer, access: Access) {
+        match access {
+            Access::Write => self.set_output_buffer(index, Some(buffer), 0),
+            Access::Read | Access::Never => self.set_input_buffer(index, Some(buffer), 0),
+        }
+    }
+
+    fn set_bytes<T>(&mut self, index: usize, value: &T) {
+        ComputeCommandEncoder::set_bytes(self, index, value);
+    }
+
+    fn set_threadgroup_memory(&mut self, bytes: usize) {
+        self.set_threadgroup_memory_length(0, bytes);
+    }
+
+    fn dispatch(&mut self, groups: [u32; 3], threads: u32) {
+        let size = |dims: [u32; 3]| MTLSize {
+            width: dims[0] as usize,
+            height: dims[1] as usize,
+            depth: dims[2] as usize,
+        };
+        self.dispatch_thread_groups(size(groups), size([threads, 1, 1]));
+    }
+}
+
+struct Compiled {
+    library: Library,
+    pipelines: HashMap<String, ComputePipeline>,
+}
+
+/// The source is compiled once for each GPU, and a pipeline is built when it is first needed.
+fn pipeline(device: &MetalDevice, name: &str) -> Result<ComputePipeline> {
+    static GPUS: LazyLock<Mutex<HashMap<u64, Compiled>>> = LazyLock::new(Mutex::default);
+    let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+    let compiled = match gpus.entry(device.registry_id()) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => entry.insert(Compiled {
+            library: compile(device)?,
+            pipelines: HashMap::new(),
+        }),
+    };
+    if let Some(pipeline) = compiled.pipelines.get(name) {
+        return Ok(pipeline.clone());
+    }
+
+    let function = compiled.library.get_function(name, None);
+    let pipeline = device
+        .new_compute_pipeline_state_with_function(&function.map_err(Error::wrap)?)
+        .map_err(Error::wrap)?;
+    let width = pipeline.as_ref().threadExecutionWidth();
+    let threads = pipeline.max_total_threads_per_threadgroup();
+    if width != WARP || threads < source::THREADS {
+        return Err(Error::msg(format!(
+            "it takes SIMD-groups of {WARP} threads and threadgroups of {}, as Apple silicon has, \
+             got {width} and {threads}",
+            source::THREADS
+        )));
+    }
+    compiled.pipelines.insert(name.into(), pipeline.clone());
+    Ok(pipeline)
+}
+
+fn compile(device: &MetalDevice) -> Result<Library> {
+    let options = MTLCompileOptions::new();
+    // Fixed, since later versions change what address space a member function has.
+    options.setLanguageVersion(MTLLanguageVersion::Version3_0);
+    // It sets both the safe math mode and the precise functions, and unlike their own setters it
+    // exists before macOS 15.
+    #[allow(deprecated)]
+    options.setFastMathEnabled(false);
+    let library = device.new_library_with_source(&source::text(), Some(&options));
+    library.map_err(Error::wrap)
+}

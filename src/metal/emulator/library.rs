@@ -1,0 +1,147 @@
+//! Compiles a Metal source as C++, one kernel at a time, and keeps the results beside the test binary.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::offset_of;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs, process};
+
+use super::Command;
+use crate::gpu::params::{Operand, Options, Params, Walk};
+use crate::metal::encode::Dispatch;
+use crate::metal::source::agrees;
+
+pub type Entry = unsafe extern "C" fn(*mut Command);
+type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+
+macro_rules! files {
+    ($($name:literal),+) => {
+        [$(($name, include_str!(concat!("../../../tests/emulator/", $name)))),+]
+    };
+}
+
+const MACHINE: [(&str, &str); 4] = files!("machine.h", "machine.cpp", "main.cpp", "metal_stdlib");
+
+const COMMON: &str = "-std=c++14 -I. -Wall -Wextra -Werror -Wno-unknown-attributes -Wno-pass-failed \
+    -O2 -fPIC -fvisibility=hidden -fno-exceptions -ftls-model=initial-exec -mfma -mf16c";
+const CHECK_TYPES: &str = "-fsyntax-only -DADDRESS_SPACES -Wdouble-promotion -Wlong-long -pedantic \
+    -x c++ kernels.metal";
+const BUILD_MACHINE: &str = "-c machine.cpp";
+/// Contraction is as in Metal's safe mode. Locals start as NaN. Every load and store calls the
+/// machine, so there must be none from a table, and none that is wider than the source's.
+const BUILD_KERNEL: &str = "-shared -ffp-contract=on -ftrivial-auto-var-init=pattern \
+    -fsanitize-coverage=func,trace-loads,trace-stores -fno-sanitize-link-runtime -fno-jump-tables \
+    -fno-vectorize -fno-slp-vectorize -Wframe-larger-than=4096 main.cpp machine.o";
+
+unsafe extern "C" {
+    fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+}
+
+const RTLD_NOW: c_int = 2;
+
+pub struct Library {
+    source: String,
+    /// Errors are kept too, so that a broken source is not compiled again by every test.
+    entries: Mutex<HashMap<String, Result<Entry, String>>>,
+}
+
+impl Library {
+    pub fn new(source: String) -> Self {
+        Self {
+            source: source + &layout_checks(),
+            entries: Mutex::default(),
+        }
+    }
+
+    pub fn entry(&self, name: &str) -> Result<Entry, String> {
+        let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
+        let build = || load(&self.build(name)?);
+        let entry = entries.entry(name.into());
+        let entry = entry.or_insert_with(|| build().map_err(|cause| cause.to_string()));
+        entry.clone()
+    }
+
+    fn build(&self, name: &str) -> Outcome<PathBuf> {
+        let arguments = format!("-DARGUMENTS={}", attributes(&self.source)?.join(","));
+        let mut hasher = DefaultHasher::new();
+        let flags = [COMMON, CHECK_TYPES, BUILD_MACHINE, BUILD_KERNEL, &arguments];
+        (&self.source, MACHINE, flags).hash(&mut hasher);
+        let folder = format!("metal-emulator/{:016x}", hasher.finish());
+        let folder = env::current_exe()?.with_file_name(folder);
+        fs::create_dir_all(&folder)?;
+        // Other test binaries may be building the same.
+        let lock = fs::File::create(folder.join("lock"))?;
+        lock.lock()?;
+
+        if !folder.join("machine.o").exists() {
+            fs::write(folder.join("kernels.metal"), &self.source)?;
+            for (name, text) in MACHINE {
+                fs::write(folder.join(name), text)?;
+            }
+            clang(&folder, CHECK_TYPES)?;
+            clang(&folder, BUILD_MACHINE)?;
+        }
+        let library = folder.join(format!("{name}.so"));
+        if !library.exists() {
+            let flags = format!("{BUILD_KERNEL} -DKERNEL={name} {arguments} -o {name}.so");
+            clang(&folder, &flags)?;
+        }
+        Ok(library)
+    }
+}
+
+fn clang(folder: &Path, flags: &str) -> Outcome<()> {
+    let output = process::Command::new("clang++")
+        .current_dir(folder)
+        .args(COMMON.split_whitespace().chain(flags.split_whitespace()))
+        .output()
+        .map_err(|cause| format!("the emulator needs clang++ 14 or later: {cause}"))?;
+    if !output.status.success() {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("clang++ failed in {}:\n{errors}", folder.display()).into());
+    }
+    Ok(())
+}
+
+fn load(path: &Path) -> Outcome<Entry> {
+    let name = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the library was built from `main.cpp`, whose `dispatch` is an `Entry`. It has no
+    // initialisers and is never unloaded.
+    let entry: Option<Entry> = unsafe {
+        let library = dlopen(name.as_ptr(), RTLD_NOW).as_mut();
+        library.and_then(|library| std::mem::transmute(dlsym(library, c"dispatch".as_ptr())))
+    };
+    Ok(entry.ok_or_else(|| format!("cannot load {}", path.display()))?)
+}
+
+/// Those of the parameters that all kernels have, which C++ would ignore.
+fn attributes(source: &str) -> Outcome<Vec<&str>> {
+    let (_, kernel) = source.split_once("kernel void").ok_or("no kernel")?;
+    let (parameters, _) = kernel.split_once('{').ok_or("no body")?;
+    let opened = parameters.split("[[").skip(1);
+    Ok(opened.filter_map(|rest| rest.split("]]").next()).collect())
+}
+
+/// That each field lies where the host has it.
+fn layout_checks() -> String {
+    let mut checks = String::new();
+    macro_rules! fields {
+        ($name:ident: $($field:ident)+) => {$(
+            let what = concat!("__builtin_offsetof(fused::", stringify!($name, $field), ")");
+            checks += &agrees(what, offset_of!($name, $field));
+        )+};
+    }
+    fields!(Params: walk options operands table);
+    fields!(Operand: address step dtype);
+    fields!(Dispatch: first_group in_place);
+    fields!(Walk: rows segments group_segments cols piece_cols phases partials lanes abreast_log2
+        lane_bits block_rows rank entry_words);
+    fields!(Options: scale before unit cap cap_rate smoothing confidence share z_loss grad_scale
+        count divisor left right queries ignored classes first_class tokens first_token flags
+        shards top_k chunk);
+    checks
+}

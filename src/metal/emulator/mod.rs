@@ -1,0 +1,234 @@
+//! Runs the Metal kernels on CPU tensors, through the machine in `tests/emulator`.
+
+mod library;
+#[cfg(test)]
+mod tests;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::CStr;
+use std::sync::LazyLock;
+
+use candle_core::{CpuStorage, Result};
+
+use super::encode::{Access, Encoder, encode};
+use super::source;
+use crate::backend::error;
+use crate::gpu::plan::Limits;
+use crate::gpu::variant::{Tile, Variant};
+use crate::gpu::{Gpu, Launch};
+use crate::job::Job;
+use library::{Entry, Library};
+
+const BUFFERS: usize = 31;
+/// Not a power of two, so that the stacks do not all fall on the same lines of the cache.
+const STACK_BYTES: usize = 16 * 1024 + 320;
+/// NaN in every float dtype.
+const POISON: u8 = 0xff;
+
+thread_local! {
+    static LIBRARY: Cell<Option<&'static Library>> = const { Cell::new(None) };
+    /// Seeds the order of threads, which so differs between the calls of a test but not between runs.
+    static DISPATCHES: Cell<u64> = const { Cell::new(0) };
+    static STACKS: RefCell<Vec<u8>> = RefCell::new(vec![0; source::THREADS * STACK_BYTES]);
+}
+
+/// Runs `f` with CPU tensors going through the Metal kernels, and behaving as on a GPU.
+pub fn with_metal_emulator<T>(f: impl FnOnce() -> T) -> T {
+    static KERNELS: LazyLock<Library> = LazyLock::new(|| Library::new(source::text()));
+    with_library(&KERNELS, f)
+}
+
+fn with_library<T>(library: &'static Library, f: impl FnOnce() -> T) -> T {
+    struct Restore(Option<&'static Library>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            LIBRARY.set(self.0);
+        }
+    }
+    let _restore = Restore(LIBRARY.replace(Some(library)));
+    f()
+}
+
+pub fn is_on() -> bool {
+    LIBRARY.get().is_some()
+}
+
+pub fn run(job: Job<CpuStorage>) -> Result<()> {
+    let emulator = Emulator {
+        op: job.op,
+        library: LIBRARY.get().ok_or_else(|| error(job.op, "no emulator"))?,
+        scratch: vec![],
+    };
+    super::run(emulator, job)
+}
+
+/// Makes fresh storage look like a buffer from Metal's pool, so that an unwritten element shows.
+pub fn poison(mut storage: CpuStorage) -> CpuStorage {
+    let buffer = Buffer::of_output(&mut storage);
+    // SAFETY: these are the storage's own bytes, and any bits are a value of its dtype.
+    unsafe { buffer.data.write_bytes(POISON, buffer.bytes) };
+    storage
+}
+
+/// `tests/emulator/machine.h` is the other side of this and of [`Command`].
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Buffer {
+    data: *mut u8,
+    bytes: usize,
+    writable: bool,
+}
+
+#[repr(C)]
+struct Command {
+    buffers: [Buffer; BUFFERS],
+    shared_bytes: usize,
+    groups: [u32; 3],
+    threads: u32,
+    seed: u64,
+    stacks: *mut u8,
+    stack_bytes: usize,
+    fault: [u8; 256],
+}
+
+macro_rules! buffer_of {
+    ($storage:expr, $pointer:ident, $($dtype:ident)+) => {
+        match $storage {
+            $(CpuStorage::$dtype(values) => {
+                let bytes = size_of_val(&values[..]);
+                Buffer::new(values.$pointer() as *mut u8, bytes)
+            })+
+            _ => Buffer::NONE,
+        }
+    };
+}
+
+impl Buffer {
+    const NONE: Self = Self::new(std::ptr::dangling_mut(), 0);
+
+    const fn new(data: *mut u8, bytes: usize) -> Self {
+        Self {
+            data,
+            bytes,
+            writable: false,
+        }
+    }
+
+    fn of_input(storage: &CpuStorage) -> Self {
+        buffer_of!(storage, as_ptr, U8 U32 I32 I64 F16 BF16 F32)
+    }
+
+    fn of_output(storage: &mut CpuStorage) -> Self {
+        buffer_of!(storage, as_mut_ptr, U8 U32 I32 I64 F16 BF16 F32)
+    }
+}
+
+struct Emulator {
+    op: &'static str,
+    library: &'static Library,
+    scratch: Vec<Vec<u128>>,
+}
+
+impl<'a> Gpu<'a> for Emulator {
+    type Storage = CpuStorage;
+    type Buffer = Buffer;
+
+    fn kernel(&self, wanted: Variant) -> Result<(Variant, Tile, Limits)> {
+        Ok(super::kernel(wanted))
+    }
+
+    fn read(&mut self, storage: &'a CpuStorage) -> Result<Buffer> {
+        Ok(Buffer::of_input(storage))
+    }
+
+    fn write(&mut self, storage: &'a mut CpuStorage) -> Result<Buffer> {
+        Ok(Buffer::of_output(storage))
+    }
+
+    fn scratch(&mut self, bytes: usize) -> Result<Buffer> {
+        let mut memory = vec![u128::from_ne_bytes([POISON; 16]); bytes.div_ceil(16)];
+        let buffer = Buffer::new(memory.as_mut_ptr().cast(), bytes);
+        self.scratch.push(memory);
+        Ok(buffer)
+    }
+
+    fn launch(&mut self, launch: &Launch<Buffer>) -> Result<()> {
+        let name = source::name(launch.variant);
+        let failed = |cause| error(self.op, format!("emulated kernel {name}: {cause}"));
+        let mut encoder = Commands {
+            entry: self.library.entry(&name).map_err(failed)?,
+            buffers: [Buffer::NONE; BUFFERS],
+            copies: vec![],
+            shared_bytes: 0,
+            fault: None,
+        };
+        encode(&mut encoder, launch);
+        encoder.fault.map(failed).map_or(Ok(()), Err)
+    }
+}
+
+/// An encoder that runs each dispatch at once.
+struct Commands {
+    entry: Entry,
+    buffers: [Buffer; BUFFERS],
+    copies: Vec<Vec<u128>>,
+    shared_bytes: usize,
+    fault: Option<String>,
+}
+
+impl Encoder for Commands {
+    type Buffer = Buffer;
+
+    // Far below Metal's, so that tests of modest size take several dispatches.
+    const GRID_THREADS: u32 = 1 << 12;
+
+    fn set_buffer(&mut self, index: usize, buffer: &Buffer, access: Access) {
+        let writable = access == Access::Write;
+        self.buffers[index] = match access {
+            Access::Never => Buffer::NONE,
+            _ => Buffer {
+                writable,
+                ..*buffer
+            },
+        };
+    }
+
+    fn set_bytes<T>(&mut self, index: usize, value: &T) {
+        const { assert!(size_of::<T>() <= 4096, "Metal copies no more") };
+        let mut copy = vec![0u128; size_of::<T>().div_ceil(16)];
+        let buffer = Buffer::new(copy.as_mut_ptr().cast(), size_of::<T>());
+        let bytes = std::ptr::from_ref(value).cast();
+        // SAFETY: `copy` is new, and at least as long as the value.
+        unsafe { buffer.data.copy_from_nonoverlapping(bytes, buffer.bytes) };
+        self.buffers[index] = buffer;
+        self.copies.push(copy);
+    }
+
+    fn set_threadgroup_memory(&mut self, bytes: usize) {
+        self.shared_bytes = bytes;
+    }
+
+    fn dispatch(&mut self, groups: [u32; 3], threads: u32) {
+        if threads as usize > source::THREADS {
+            self.fault = Some(format!("a threadgroup of {threads} threads"));
+        }
+        if self.fault.is_some() {
+            return;
+        }
+        let mut command = Command {
+            buffers: self.buffers,
+            shared_bytes: self.shared_bytes,
+            groups,
+            threads,
+            seed: DISPATCHES.replace(DISPATCHES.get() + 1),
+            stacks: STACKS.with_borrow_mut(|stacks| stacks.as_mut_ptr()),
+            stack_bytes: STACK_BYTES,
+            fault: [0; 256],
+        };
+        // SAFETY: there is a stack for each thread, and the job keeps the buffers borrowed. The
+        // machine stops a kernel before it reads or writes anything else.
+        unsafe { (self.entry)(&mut command) };
+        let fault = CStr::from_bytes_until_nul(&command.fault).unwrap_or_default();
+        self.fault = (!fault.is_empty()).then(|| fault.to_string_lossy().into());
+    }
+}

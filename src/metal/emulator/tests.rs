@@ -1,0 +1,203 @@
+//! Shows that the emulator can fail, by planting bugs in the real kernels.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use super::{Library, with_library, with_metal_emulator};
+use crate::metal::source;
+use crate::{LogProbs, Softmax};
+
+type Probe = fn() -> Result<()>;
+
+/// Enough for several SIMD-groups, and no whole number of packs.
+const COLS: usize = 3001;
+
+/// All near −200, and all different.
+fn logits() -> Vec<f32> {
+    let logit = |col: usize| -200. - (col * 1237 % COLS) as f32 / 512.;
+    (0..COLS).map(logit).collect()
+}
+
+fn masked_softmax() -> Result<()> {
+    let mask = |set: fn(usize) -> bool| {
+        Tensor::from_iter((0..COLS).map(|col| u8::from(set(col))), &Device::Cpu)
+    };
+    let (keep, drop) = (mask(|col| col % 3 != 0)?, mask(|col| col % 5 == 0)?);
+    let op = Softmax::new().keep_where(&keep).drop_where(&drop);
+    let got = Tensor::new(logits(), &Device::Cpu)?.apply_op1(op)?;
+
+    let mut powers: Vec<_> = logits().into_iter().map(|x| f64::from(x).exp()).collect();
+    for col in (0..COLS).filter(|col| col % 3 == 0 || col % 5 == 0) {
+        powers[col] = 0.;
+    }
+    let sum: f64 = powers.iter().sum();
+    let close =
+        |(got, power): (f32, f64)| (f64::from(got) - power / sum).abs() <= 1e-5 * power / sum;
+    if !got.to_vec1()?.into_iter().zip(powers).all(close) {
+        bail!("wrong probabilities");
+    }
+    Ok(())
+}
+
+fn top_k() -> Result<()> {
+    let logits = logits();
+    let row = Tensor::from_slice(&logits, (1, COLS), &Device::Cpu)?;
+    let got = LogProbs::new().top_k(20).compute(&row)?.top_ids.unwrap();
+    let mut ids: Vec<_> = (0..COLS as u32).collect();
+    ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    if got.to_vec2::<u32>()? != [&ids[..20]] {
+        bail!("wrong ids");
+    }
+    Ok(())
+}
+
+/// The mask's last row starts past 2^32. Its pages are never touched, but for the three flags.
+fn distant_rows() -> Result<()> {
+    const STRIDE: usize = (1 << 31) + 4;
+    let mut flags = vec![0u8; 2 * STRIDE + 4];
+    for row in 0..3 {
+        flags[row * STRIDE + row] = 1;
+    }
+    let flags = Tensor::from_vec(flags, 2 * STRIDE + 4, &Device::Cpu)?;
+    let op = Softmax::new().keep_where(&flags.unfold(0, 4, STRIDE)?);
+    let got = Tensor::ones((3, 4), DType::F32, &Device::Cpu)?.apply_op1(op)?;
+    if got.to_vec2::<f32>()? != [[1., 0., 0., 0.], [0., 1., 0., 0.], [0., 0., 1., 0.]] {
+        bail!("wrong probabilities");
+    }
+    Ok(())
+}
+
+/// `probe` must pass, and once each `(right, wrong)` is replaced it must fail with one of `causes`.
+#[track_caller]
+fn assert_caught(probe: Probe, edits: &[(&str, &str)], causes: &[&str]) {
+    with_metal_emulator(probe).unwrap();
+    let mut text = source::text();
+    for (right, wrong) in edits {
+        assert_eq!(text.matches(right).count(), 1, "occurrences of {right}");
+        text = text.replace(right, wrong);
+    }
+    let library = Box::leak(Box::new(Library::new(text)));
+    let error = with_library(library, probe).expect_err("the bug was missed");
+    let error = error.to_string();
+    assert!(causes.iter().any(|cause| error.contains(cause)), "{error}");
+}
+
+const BARRIER: &str = "threadgroup_barrier(mem_flags::mem_threadgroup);";
+/// Which one it is depends on the order of the threads.
+const RACE: &[&str] = &["a race in threadgroup memory", "nobody has written"];
+
+#[test]
+fn catches_each_removed_barrier() {
+    let barriers: [(Probe, _); 3] = [
+        (masked_softmax, "\n    state = read_state"),
+        (top_k, "\n        if (me < entered)"),
+        (top_k, "\n        width = cut"),
+    ];
+    assert_eq!(source::text().matches(BARRIER).count(), barriers.len());
+    for (probe, next) in barriers {
+        assert_caught(probe, &[(&format!("{BARRIER}{next}"), next)], RACE);
+    }
+}
+
+#[test]
+fn catches_a_barrier_that_orders_the_wrong_memory() {
+    let edit = ("mem_threadgroup);\n    state", "mem_device);\n    state");
+    assert_caught(masked_softmax, &[edit], RACE);
+}
+
+#[test]
+fn catches_a_shuffle_that_some_lanes_skip() {
+    let right = "state = op.merge(state, shuffle_state(";
+    let wrong = format!("if (team.lane < distance) {right}");
+    assert_caught(masked_softmax, &[(right, &wrong)], &["lanes of a SIMD"]);
+}
+
+#[test]
+fn catches_a_max_that_starts_at_zero() {
+    let edit = ("float top = -INF;", "float top = 0.0f;");
+    assert_caught(masked_softmax, &[edit], &["wrong probabilities"]);
+}
+
+#[test]
+fn catches_swapped_buffers() {
+    let edits = [
+        ("slot8 [[buffer(8)]]", "slot8 [[buffer(9)]]"),
+        ("slot9 [[buffer(9)]]", "slot9 [[buffer(8)]]"),
+    ];
+    assert_caught(masked_softmax, &edits, &["wrong probabilities"]);
+}
+
+#[test]
+fn catches_swapped_fields() {
+    let edit = ("long left;\n    long right;", "long right;\n    long left;");
+    assert_caught(masked_softmax, &[edit], &["the host disagrees"]);
+}
+
+#[test]
+fn catches_an_offset_of_32_bits() {
+    let edit = ("long offsets[Strided];", "uint offsets[Strided];");
+    assert_caught(distant_rows, &[edit], &["wrong probabilities"]);
+}
+
+#[test]
+fn catches_a_read_past_the_end() {
+    let right = "tile.holds(e + i) ? get(tile.col(e + i)) : filler";
+    let wrong = "get(tile.col(e + i)) + 0.0f * filler";
+    assert_caught(masked_softmax, &[(right, wrong)], &["a read outside"]);
+}
+
+#[test]
+fn catches_a_misaligned_vector() {
+    let right = "return reinterpret_cast<device float4*>(buffer)";
+    let wrong = "return reinterpret_cast<device float4*>(buffer + 4)";
+    assert_caught(masked_softmax, &[(right, wrong)], &["misaligned"]);
+}
+
+#[test]
+fn catches_a_wrong_address_space() {
+    let edit = ("device float* factors", "thread float* factors");
+    assert_caught(masked_softmax, &[edit], &["cannot initialize"]);
+}
+
+/// What Metal 3.0 forbids, and C++ cannot be made to.
+fn offence(line: &str) -> Option<&'static str> {
+    let code = line.split("//").next().unwrap_or(line);
+    let in_space = |text: &str| {
+        let spaces = ["device ", "constant ", "thread ", "threadgroup "];
+        spaces.iter().any(|space| text.contains(space))
+    };
+    let mut declarators = code.match_indices(['*', '&']).filter_map(|(at, _)| {
+        let ends_type = code[..at].ends_with(|c: char| c.is_alphanumeric() || c == '>');
+        code[..at]
+            .rsplit(['(', ',', '{'])
+            .next()
+            .filter(|_| ends_type)
+    });
+    let is_global = code.starts_with("const") || code.contains("static ");
+    if !declarators.all(in_space) {
+        Some("a pointer or reference with no address space")
+    } else if is_global && !code.contains("constant ") {
+        Some("a global outside the constant address space")
+    } else if code.contains("struct ") && code.contains(" : ") {
+        Some("a derived class")
+    } else if code.contains("](") || code.contains("] {") {
+        Some("a lambda")
+    } else {
+        None
+    }
+}
+
+#[test]
+fn the_kernels_keep_to_the_language() {
+    for line in source::text().lines() {
+        assert_eq!(offence(line), None, "{line}");
+    }
+    for line in [
+        "void f(device float* a, float* b) {",
+        "void f(const Row<1>& row) {",
+        "constexpr int LANES = 32;",
+        "struct Softmax : Scores {",
+        "each([&](int e) { sum += e; });",
+    ] {
+        assert!(offence(line).is_some(), "{line}");
+    }
+}

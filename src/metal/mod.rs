@@ -1,0 +1,48 @@
+//! The Metal back end.
+//!
+//! Only `device` calls into Metal. The emulator stands in for that file alone, so the choice of
+//! kernels, grids and arguments is tested without a Mac.
+
+#[cfg(feature = "metal")]
+mod device;
+#[cfg(feature = "metal-emulator")]
+pub mod emulator;
+mod encode;
+mod source;
+
+use candle_core::{DType, Result};
+
+use crate::backend::ensure;
+use crate::gpu::plan::Limits;
+use crate::gpu::variant::{Tile, Variant};
+use crate::gpu::{self, Gpu};
+use crate::job::{Job, SLOTS};
+
+/// Metal does not say how many cores a GPU has, so this is one of middling size.
+const LIMITS: Limits = Limits {
+    processors: 32,
+    block_threads: source::THREADS,
+    resident_threads: 1024,
+    stash_bytes: 0,
+    cluster: 1,
+};
+
+fn run<'a, G: Gpu<'a>>(gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
+    ensure!(
+        job.op,
+        (0..SLOTS).all(|slot| job.dtype(slot) != Some(DType::F64)),
+        "Metal takes f32, f16 or bf16, got f64"
+    );
+    gpu::run(gpu, job)
+}
+
+/// Each kernel has every option, and takes every dtype.
+fn kernel(wanted: Variant) -> (Variant, Tile, Limits) {
+    let pack = if wanted.packed { source::PACK } else { 1 };
+    let tile = Tile {
+        pack,
+        packs: source::ELEMENTS / pack,
+        kept_bytes: source::ELEMENTS * size_of::<f32>(),
+    };
+    (wanted, tile, LIMITS)
+}
