@@ -1,0 +1,110 @@
+//! Gradients by way of `backward()`, as a user gets them.
+
+use anyhow::Result;
+use candle_core::DType::{F32, U32};
+use candle_core::{Module, Tensor, Var};
+use candle_fused::{
+    CrossEntropy, Softmax, cross_entropy, log_softmax, log_sum_exp, masked_softmax, moments,
+    softmax_last_dim,
+};
+
+use super::three_rows;
+use crate::harness::{Array, Backend, Draw, gradient_of};
+
+on_every_backend!(
+    no_gradient_stops_silently,
+    logits_survive_their_gradient,
+    a_broadcast_variable_gets_the_sum,
+    a_chain_of_ops_agrees_with_candle,
+);
+
+fn no_gradient_stops_silently(b: &Backend) -> Result<()> {
+    let (xs, zeros) = (b.tensor(&[2], &[0., 1.], F32)?, b.full(&[2], 0., F32)?);
+    let first = [0.196612, -0.196612];
+    b.known(&first, &|| {
+        gradient_of(&xs, &|xs| softmax_last_dim(xs)?.get(0))
+    })?;
+    b.known(&first, &|| {
+        gradient_of(&xs, &|xs| Softmax::new().forward(xs)?.get(0))
+    })?;
+    b.known(&first, &|| {
+        gradient_of(&xs, &|xs| masked_softmax(xs, &zeros)?.get(0))
+    })?;
+    b.known(&first, &|| {
+        gradient_of(&xs, &|mask| masked_softmax(&zeros, mask)?.get(0))
+    })?;
+    b.known(&[0.731059, -0.731059], &|| {
+        gradient_of(&xs, &|xs| log_softmax(xs, 0)?.get(0))
+    })?;
+    b.known(&[0.268941, 0.731059], &|| {
+        gradient_of(&xs, &|xs| log_sum_exp(xs, 0))
+    })?;
+    b.known(&[0.5, 0.5], &|| {
+        gradient_of(&xs, &|xs| Ok(moments(xs, 0)?.0))
+    })?;
+    b.known(&[-0.5, 0.5], &|| {
+        gradient_of(&xs, &|xs| Ok(moments(xs, 0)?.1))
+    })?;
+    // One tensor as both arguments, and a `u8` mask that descends from a variable.
+    b.known(&[0.209987, -0.209987], &|| {
+        gradient_of(&xs, &|xs| masked_softmax(xs, xs)?.get(0))
+    })?;
+    b.known(&first, &|| {
+        gradient_of(&xs, &|xs| {
+            xs.apply_op1(Softmax::new().keep_where(&xs.ge(xs)?))?.get(0)
+        })
+    })
+}
+
+fn logits_survive_their_gradient(b: &Backend) -> Result<()> {
+    let (logits, ids) = three_rows(b)?;
+    let (before, logits) = (Array::read(&logits)?.values, Var::from_tensor(&logits)?);
+    let answer = [
+        0.045015, 0.122364, -0.167380, 0., 0., 0., -0.078103, 0.057098, 0.021005,
+    ];
+    b.known(&answer, &|| {
+        gradient_of(&logits, &|logits| cross_entropy(logits, &ids))
+    })?;
+    b.known(&answer, &|| {
+        Ok(CrossEntropy::new().loss_and_grad(&logits, &ids)?.1)
+    })?;
+    b.known_exactly(&before, &|| Ok(logits.as_tensor().clone()))
+}
+
+fn a_broadcast_variable_gets_the_sum(b: &Backend) -> Result<()> {
+    let xs = b.tensor(&[2], &[0., 1.], F32)?;
+    let thrice = |xs: &Tensor| xs.broadcast_as((3, 2));
+    b.known(&[0.806824, 2.193176], &|| {
+        gradient_of(&xs, &|xs| log_sum_exp(&thrice(xs)?, 1))
+    })?;
+    b.known(&[0.268941, 0.731059], &|| {
+        gradient_of(&xs, &|xs| log_sum_exp(&thrice(xs)?, (0, 1)))
+    })?;
+    let first = |xs: &Tensor| candle_fused::softmax_all(&thrice(xs)?)?.narrow(1, 0, 1);
+    b.known(&[0.196612, -0.196612], &|| gradient_of(&xs, &first))
+}
+
+fn a_chain_of_ops_agrees_with_candle(b: &Backend) -> Result<()> {
+    let (values, ids) = (
+        Draw::new(b, 0).normal(&[4, 6], 1.0),
+        Array::new(&[4], vec![0., 5., 2., 2.]),
+    );
+    let cpu = candle_core::Device::Cpu;
+    let host_ids = ids.to_tensor(U32, &cpu)?;
+    let answer = gradient_of(&values.to_tensor(F32, &cpu)?, &|xs| {
+        let centred = xs.broadcast_sub(&xs.mean_keepdim(0)?)?;
+        let normed = centred.broadcast_div(&centred.sqr()?.mean_keepdim(0)?.sqrt()?)?;
+        let mixed = (candle_nn::ops::softmax(&normed, 1)? + xs)?;
+        candle_nn::loss::cross_entropy(&mixed, &host_ids)
+    })?;
+    let (xs, ids) = (
+        values.to_tensor(F32, &b.device)?,
+        ids.to_tensor(U32, &b.device)?,
+    );
+    let fused = |xs: &Tensor| {
+        let (mean, variance) = moments(xs, 0)?;
+        let normed = xs.broadcast_sub(&mean)?.broadcast_div(&variance.sqrt()?)?;
+        cross_entropy(&(softmax_last_dim(&normed)? + xs)?, &ids)
+    };
+    b.known(&Array::read(&answer)?.values, &|| gradient_of(&xs, &fused))
+}

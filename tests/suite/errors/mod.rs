@@ -1,0 +1,12 @@
+//! Each error names the op, what it got and what it takes.
+
+mod arguments;
+mod limits;
+
+use candle_core::{DType, Tensor};
+
+use crate::harness::Backend;
+
+fn zeros(b: &Backend, dims: &[usize], dtype: DType) -> Tensor {
+    b.full(dims, 0., dtype).expect("a small tensor")
+}

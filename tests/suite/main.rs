@@ -1,0 +1,27 @@
+//! One suite for every back end. docs/testing.md says how to run it.
+
+#[macro_use]
+mod harness;
+mod ops;
+mod reference;
+
+mod cases;
+mod cross_entropy;
+mod determinism;
+mod errors;
+#[cfg(feature = "cuda")]
+mod graphs;
+mod huge;
+mod linear;
+mod log_probs;
+#[cfg(target_os = "linux")]
+mod memory;
+#[cfg(feature = "nccl")]
+mod nccl;
+mod onnx;
+mod properties;
+mod sharding;
+mod softmax;
+#[cfg(feature = "cuda")]
+mod streams;
+mod write_into;
