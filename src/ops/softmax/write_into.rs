@@ -54,6 +54,14 @@ impl Softmax {
                  argument"
             );
         }
+        if out.elem_count() == 0 {
+            // Candle takes the zero strides of an empty tensor for an overlap. This only checks.
+            let xs = xs.unwrap_or(out);
+            return match mask {
+                Some(mask) => xs.apply_op2_no_bwd(mask, self).map(drop),
+                None => xs.apply_op1_no_bwd(self).map(drop),
+            };
+        }
         out.inplace_op1(&WriteInto { op: self, xs, mask })
     }
 }
