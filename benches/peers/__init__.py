@@ -1,0 +1,1 @@
+"""PyTorch, torch.compile, Liger and quack, on the Rust benchmark's cases."""

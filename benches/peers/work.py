@@ -1,0 +1,234 @@
+"""Each case's inputs, and the call that does its work in each peer."""
+
+import math
+from collections.abc import Callable, Sequence
+from types import FunctionType
+
+import torch
+from figures import Case
+from torch import Tensor
+from torch.nn import functional
+
+# The options of benches/speed/case.rs, and the inputs of benches/speed/inputs.rs.
+SCALE = 0.125
+SOFTCAP = 50.0
+SMOOTHING = 0.1
+TEMPERATURE = 0.7
+TOP_K = 20
+STANDARD_DEVIATION = 3.0
+MOST_VIEWS = 512
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# How many of its first inputs a case gives the gradient for, after its loss.
+GRADIENTS = {"loss-grad": 1, "linear": 2}
+
+Call = Callable[..., Sequence[Tensor]]
+
+
+def inputs(case: Case, device: str, rotation_bytes: int) -> list[list[Tensor]]:
+    """Sets of arguments that together cover `rotation_bytes`, to be used in turn."""
+    dtype, shape = DTYPES[case.dtype], case.shape
+
+    def random(shape: Sequence[int], deviation: float = STANDARD_DEVIATION) -> Tensor:
+        flat = torch.empty(math.prod(shape) + case.offset, dtype=dtype, device=device)
+        return flat.normal_(0, deviation)[case.offset :].view(shape).detach()
+
+    if case.op == "linear":
+        tokens, width, classes = shape
+        targets = torch.randint(classes, (tokens,), device=device)
+        weight = random((classes, width), width**-0.5)
+        return [[random((tokens, width)), weight, targets]]
+    size = math.prod(shape) * dtype.itemsize
+    count = min(max(1, math.ceil(rotation_bytes / size)), MOST_VIEWS)
+    if case.op == "backward":
+        dim = case.dims[0]
+        return [[random(shape).softmax(dim), random(shape)] for _ in range(count)]
+    shared = constants(case, device)
+    return [[random(shape), *shared] for _ in range(count)]
+
+
+def constants(case: Case, device: str) -> list[Tensor]:
+    """The targets, weights and masks that follow a case's main input."""
+
+    def along(dim: int) -> Tensor:
+        indices = torch.arange(case.shape[dim], device=device)
+        return indices.view([-1 if d == dim else 1 for d in range(4)])
+
+    if case.op == "padded":
+        batch, keys = case.shape[0], case.shape[3]
+        keep = along(3) < keys - along(0) * keys // (2 * batch)
+        return [keep.float().log().to(DTYPES[case.dtype])]
+    if case.op == "masked":
+        return [(along(0) * 31 + along(2) * 17 + along(3) ** 2) % 101 >= 20]
+    if case.op not in ("loss", "loss-grad", "smoothed", "logprobs"):
+        return []
+    rows = [size for dim, size in enumerate(case.shape) if dim not in case.dims]
+    targets = torch.randint(case.width, rows, device=device)
+    if case.op != "smoothed":
+        return [targets]
+    weights = 0.5 + torch.arange(case.width, device=device) % 8 / 8
+    return [targets, weights.to(DTYPES[case.dtype])]
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def distances(scores: Tensor) -> Tensor:
+    """How far each key lies behind each query."""
+    queries, keys = scores.shape[-2:]
+    positions = torch.arange(keys, device=scores.device)
+    return positions[keys - queries :, None] - positions
+
+
+def forward(case: Case) -> Call | None:
+    """A case in PyTorch's own ops, less the gradients."""
+    dim, dims, window = case.dims[0], case.dims, math.ceil(case.width / 4)
+
+    def softmax(x: Tensor) -> list[Tensor]:
+        return [x.softmax(dim)]
+
+    def backward(y: Tensor, upstream: Tensor) -> list[Tensor]:
+        return [torch._softmax_backward_data(upstream, y, dim, y.dtype)]
+
+    def masked(x: Tensor, keep: Tensor) -> list[Tensor]:
+        return [torch.where(keep, x * SCALE, -math.inf).softmax(-1)]
+
+    def causal(x: Tensor) -> list[Tensor]:
+        return masked(x, distances(x) >= 0)
+
+    def padded(x: Tensor, mask: Tensor) -> list[Tensor]:
+        return [torch.add(mask, x, alpha=SCALE).softmax(-1)]
+
+    def windowed(x: Tensor) -> list[Tensor]:
+        behind, capped = distances(x), (x * (SCALE / SOFTCAP)).tanh() * SOFTCAP
+        keep = (behind >= 0) & (behind < window)
+        return [torch.where(keep, capped, -math.inf).softmax(-1)]
+
+    def loss(x: Tensor, targets: Tensor) -> list[Tensor]:
+        # The check, which is in f64, avoids a mean that takes seconds on millions of rows.
+        if x.dtype == torch.float64:
+            return [functional.cross_entropy(x, targets, reduction="none").mean()]
+        return [functional.cross_entropy(x, targets)]
+
+    def smoothed(x: Tensor, targets: Tensor, weights: Tensor) -> list[Tensor]:
+        return [
+            functional.cross_entropy(x, targets, weights, label_smoothing=SMOOTHING)
+        ]
+
+    def moments(x: Tensor) -> list[Tensor]:
+        variance, mean = torch.var_mean(x, dims, correction=0)
+        return [mean, variance]
+
+    def logprobs(x: Tensor, tokens: Tensor) -> list[Tensor]:
+        z, chosen = widened(x) / TEMPERATURE, tokens[:, None]
+        logs = z.log_softmax(-1)
+        top = logs.topk(TOP_K)
+        return [
+            z[:, 0] - logs[:, 0],
+            -(logs.exp() * logs).sum(-1),
+            logs.gather(-1, chosen),
+            (x > x.gather(-1, chosen)).sum(-1) + 1,
+            top.values,
+            top.indices,
+        ]
+
+    def linear(hidden: Tensor, weight: Tensor, targets: Tensor) -> list[Tensor]:
+        return loss(widened(functional.linear(hidden, weight)), targets)
+
+    calls: list[Call] = [softmax, backward, masked, causal, padded, windowed]
+    calls += [loss, smoothed, moments, logprobs, linear]
+    return {call.__name__: call for call in calls}.get(case.op.removesuffix("-grad"))
+
+
+def with_gradients(case: Case, call: Call | None) -> Call | None:
+    """Follows a loss with autograd, if the case asks for gradients."""
+    count = GRADIENTS.get(case.op)
+    if call is None or count is None:
+        return call
+
+    def both(*arguments: Tensor) -> list[Tensor]:
+        variables = [x.requires_grad_() for x in arguments[:count]]
+        (loss,) = call(*arguments)
+        return [loss, *torch.autograd.grad(loss, variables)]
+
+    return both
+
+
+def pytorch(case: Case) -> Call | None:
+    return with_gradients(case, forward(case))
+
+
+def compiled(case: Case) -> Call | None:
+    call = forward(case)
+    if not isinstance(call, FunctionType):
+        return None
+    # Dynamo caches by code object. With its own, a call skips the other shapes' guards.
+    code = call.__code__.replace()
+    alone = FunctionType(code, call.__globals__, closure=call.__closure__)
+    return with_gradients(case, torch.compile(alone, dynamic=False, fullgraph=True))
+
+
+def liger(case: Case) -> Call | None:
+    """Its Triton kernels. The gradient overwrites the logits, so later calls see that."""
+    from liger_kernel import ops
+    from liger_kernel.ops.softmax import _softmax_backward
+    from liger_kernel.ops.utils import calculate_settings
+
+    def softmax(x: Tensor) -> list[Tensor]:
+        return [ops.LigerSoftmaxFunction.apply(x)]
+
+    def backward(y: Tensor, upstream: Tensor) -> list[Tensor]:
+        return [_softmax_backward(upstream, y, *calculate_settings(case.width), False)]
+
+    def loss(x: Tensor, targets: Tensor, weights: Tensor | None = None) -> list[Tensor]:
+        smoothing = 0.0 if weights is None else SMOOTHING
+        function = ops.LigerCrossEntropyFunction
+        return [function.apply(x, targets, weights, -100, 0.0, smoothing)[0]]
+
+    def linear(hidden: Tensor, weight: Tensor, targets: Tensor) -> list[Tensor]:
+        function = ops.LigerFusedLinearCrossEntropyFunction
+        return [function.apply(hidden, weight, targets)[0]]
+
+    if case.op == "linear":
+        return with_gradients(case, linear)
+    calls: dict[str, Call] = {"softmax": softmax, "backward": backward}
+    calls |= {"loss": loss, "loss-grad": loss, "smoothed": loss}
+    return with_gradients(case, calls.get(case.op)) if case.is_matrix else None
+
+
+def quack(case: Case) -> Call | None:
+    from quack.cross_entropy import cross_entropy_fwd
+    from quack.softmax import softmax_bwd, softmax_fwd
+
+    # It holds each row in a cluster's shared memory.
+    if not case.is_matrix or case.width > 2**20:
+        return None
+
+    def softmax(x: Tensor) -> list[Tensor]:
+        return [softmax_fwd(x)]
+
+    def backward(y: Tensor, upstream: Tensor) -> list[Tensor]:
+        return [softmax_bwd(upstream, y)]
+
+    def loss(x: Tensor, targets: Tensor) -> list[Tensor]:
+        return [cross_entropy_fwd(x, targets).mean()]
+
+    # Its one-pass gradient is that of the sum; equal class weights make it the mean's.
+    shares = torch.full((case.width,), 1 / case.shape[0], device="cuda")
+
+    def loss_and_grad(x: Tensor, targets: Tensor) -> list[Tensor]:
+        losses, gradient = cross_entropy_fwd(x, targets, weight=shares, return_dx=True)
+        return [losses.sum(), gradient]
+
+    calls: dict[str, Call] = {"softmax": softmax, "backward": backward}
+    calls |= {"loss": loss, "loss-grad": loss_and_grad}
+    return calls.get(case.op)
+
+
+PEERS: dict[str, Callable[[Case], Call | None]] = {
+    "PyTorch": pytorch,
+    "torch.compile": compiled,
+    "Liger": liger,
+    "quack": quack,
+}

@@ -1,0 +1,260 @@
+//! One thing to time, its name, and the fewest bytes that it must move.
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::DType;
+use std::{fmt, str::FromStr};
+
+// The options of the cases. `benches/peers/work.py` gives the peers the same.
+pub const SCALE: f64 = 0.125;
+pub const SOFTCAP: f64 = 50.0;
+pub const SMOOTHING: f64 = 0.1;
+pub const TEMPERATURE: f64 = 0.7;
+pub const TOP_K: usize = 20;
+
+/// What a cluster holds of a row: eight blocks, each filling half of a multiprocessor's registers.
+/// The floor of a wider row counts a second read.
+const CLUSTER_BYTES: usize = 8 * (128 << 10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Op {
+    Softmax,
+    /// The softmax's backward pass alone.
+    Backward,
+    /// Attention with a scale and a causal mask.
+    Causal,
+    /// Attention with a scale and an additive padding mask.
+    Padded,
+    /// Attention with a scale, a cap and a window over a quarter of the keys.
+    Windowed,
+    /// Attention with a scale and a scattered `u8` mask that the heads share.
+    Masked,
+    Loss,
+    LossGrad,
+    /// The loss with label smoothing and class weights.
+    Smoothed,
+    Moments,
+    LogProbs(Logits),
+    /// `loss_and_grads`, on a shape of tokens, width and classes.
+    Linear,
+    /// The same through `backward()`.
+    LinearBackward,
+}
+
+/// Random rows, and those on which a search for the top k could be slow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Logits {
+    Random,
+    /// All but one token in 97 are −inf.
+    Banned,
+    /// Rising, so that each logit beats all before it.
+    Sorted,
+    Tied,
+}
+
+const NAMES: [(Op, &str); 16] = [
+    (Op::Softmax, "softmax"),
+    (Op::Backward, "backward"),
+    (Op::Causal, "causal"),
+    (Op::Padded, "padded"),
+    (Op::Windowed, "windowed"),
+    (Op::Masked, "masked"),
+    (Op::Loss, "loss"),
+    (Op::LossGrad, "loss-grad"),
+    (Op::Smoothed, "smoothed"),
+    (Op::Moments, "moments"),
+    (Op::LogProbs(Logits::Random), "logprobs"),
+    (Op::LogProbs(Logits::Banned), "logprobs-banned"),
+    (Op::LogProbs(Logits::Sorted), "logprobs-sorted"),
+    (Op::LogProbs(Logits::Tied), "logprobs-tied"),
+    (Op::Linear, "linear"),
+    (Op::LinearBackward, "linear-backward"),
+];
+
+impl Op {
+    pub fn name(self) -> &'static str {
+        let entry = NAMES.iter().find(|(op, _)| *op == self);
+        entry.expect("every op has a name").1
+    }
+
+    pub fn is_attention(self) -> bool {
+        matches!(self, Op::Causal | Op::Padded | Op::Windowed | Op::Masked)
+    }
+
+    pub fn is_linear(self) -> bool {
+        matches!(self, Op::Linear | Op::LinearBackward)
+    }
+}
+
+/// Written `op:dtype:shape[@dims][+offset]`, as in `moments:f32:64x256x56x56@0,2,3`.
+#[derive(Clone)]
+pub struct Case {
+    pub op: Op,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// The dims to reduce; by default the last.
+    pub dims: Vec<usize>,
+    /// How many elements past an aligned address the input starts.
+    pub offset: usize,
+}
+
+impl Case {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn width(&self) -> usize {
+        self.dims.iter().map(|&dim| self.shape[dim]).product()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.elements() / self.width()
+    }
+
+    /// The shape less the reduced dims.
+    pub fn row_shape(&self) -> Vec<usize> {
+        let kept = (0..self.shape.len()).filter(|dim| !self.dims.contains(dim));
+        kept.map(|dim| self.shape[dim]).collect()
+    }
+
+    /// The shape of an attention case's mask, which broadcasts to the scores.
+    pub fn mask_shape(&self) -> [usize; 4] {
+        let (batch, queries, keys) = (self.shape[0], self.shape[2], self.shape[3]);
+        match self.op {
+            Op::Padded => [batch, 1, 1, keys],
+            Op::Masked => [batch, 1, queries, keys],
+            _ => [1, 1, queries, keys],
+        }
+    }
+
+    pub fn window(&self) -> usize {
+        self.width().div_ceil(4)
+    }
+
+    /// Which keys one query of an attention case keeps.
+    pub fn keeps(&self, batch: usize, query: usize) -> impl Iterator<Item = bool> {
+        let (queries, keys, window) = (self.shape[2], self.shape[3], self.window());
+        let position = query + keys - queries;
+        (0..keys).map(move |key| match self.op {
+            Op::Causal => key <= position,
+            Op::Windowed => key <= position && position - key < window,
+            Op::Padded => key < keys - batch * keys / (2 * self.shape[0]),
+            _ => (batch * 31 + query * 17 + key * key) % 101 >= 20,
+        })
+    }
+
+    /// How often the floor reads each row.
+    pub fn reads(&self) -> usize {
+        let held = match self.op {
+            Op::Softmax | Op::LossGrad => self.width(),
+            Op::Backward => 2 * self.width(),
+            _ => 0,
+        };
+        1 + usize::from(held * self.dtype.size_in_bytes() > CLUSTER_BYTES)
+    }
+
+    /// The fewest bytes read and written, or `None` where arithmetic sets the floor.
+    pub fn traffic(&self) -> Option<(usize, usize)> {
+        let size = self.dtype.size_in_bytes();
+        let (all, one_a_row) = (self.elements() * size, self.rows() * 4);
+        let read = all * self.reads();
+        let mask = || self.mask_shape().iter().product::<usize>();
+        Some(match self.op {
+            Op::Softmax => (read, all),
+            Op::Backward => (2 * read, all),
+            Op::Causal | Op::Windowed => {
+                let kept = (0..self.shape[2]).flat_map(|query| self.keeps(0, query));
+                (all / mask() * kept.filter(|&keep| keep).count(), all)
+            }
+            Op::Padded => (read + mask() * size, all),
+            Op::Masked => (read + mask(), all),
+            Op::Loss | Op::Smoothed | Op::LogProbs(_) => (read + one_a_row, 0),
+            Op::LossGrad => (read + one_a_row, all),
+            Op::Moments => (read, 2 * one_a_row),
+            Op::Linear | Op::LinearBackward => return None,
+        })
+    }
+
+    fn reduces_last_dim(&self) -> bool {
+        self.dims == [self.shape.len() - 1]
+    }
+
+    fn validate(&self) -> Result<()> {
+        let rank = self.shape.len();
+        let floats = [DType::F32, DType::F16, DType::BF16];
+        ensure!(floats.contains(&self.dtype), "takes f32, f16 or bf16");
+        let count = self.shape.iter().try_fold(1usize, |n, &d| n.checked_mul(d));
+        ensure!(
+            matches!(count, Some(1..)),
+            "the shape is empty or too large"
+        );
+        ensure!(
+            self.dims.is_sorted_by(|a, b| a < b) && self.dims.iter().all(|&dim| dim < rank),
+            "the dims must rise, and stay below {rank}"
+        );
+        let last = self.reduces_last_dim();
+        let (fits, needs) = match self.op {
+            Op::Moments => return Ok(()),
+            Op::LogProbs(_) => (
+                last && rank == 2 && self.width() >= TOP_K,
+                "rows x classes, with enough classes for the top k",
+            ),
+            op if op.is_linear() => (last && rank == 3, "tokens x width x classes"),
+            op if op.is_attention() => (
+                last && rank == 4 && self.shape[2] <= self.shape[3],
+                "batch x heads x queries x keys, with no more queries than keys",
+            ),
+            _ => (self.dims.len() == 1, "one dim"),
+        };
+        ensure!(fits, "{} takes {needs}", self.op.name());
+        Ok(())
+    }
+}
+
+impl FromStr for Case {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let numbers = |list: &str, separator| {
+            let parsed = list.split(separator).map(str::parse::<usize>);
+            parsed.collect::<Result<Vec<_>, _>>()
+        };
+        let parse = || {
+            let [op, dtype, rest] = text.split(':').collect::<Vec<_>>()[..] else {
+                bail!("a case is written op:dtype:shape[@dims][+offset]");
+            };
+            let Some(&(op, _)) = NAMES.iter().find(|(_, name)| *name == op) else {
+                bail!("the ops are {}", NAMES.map(|(_, name)| name).join(", "));
+            };
+            let (rest, offset) = rest.split_once('+').unwrap_or((rest, "0"));
+            let last = rest.matches('x').count().to_string();
+            let (shape, dims) = rest.split_once('@').unwrap_or((rest, &last));
+            let case = Case {
+                op,
+                dtype: dtype.parse()?,
+                shape: numbers(shape, 'x')?,
+                dims: numbers(dims, ',')?,
+                offset: offset.parse()?,
+            };
+            case.validate().map(|()| case)
+        };
+        parse().with_context(|| format!("case {text}"))
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let join = |list: &[usize], separator| {
+            let words: Vec<_> = list.iter().map(usize::to_string).collect();
+            words.join(separator)
+        };
+        let (op, dtype) = (self.op.name(), self.dtype.as_str());
+        write!(f, "{op}:{dtype}:{}", join(&self.shape, "x"))?;
+        if !self.reduces_last_dim() {
+            write!(f, "@{}", join(&self.dims, ","))?;
+        }
+        if self.offset > 0 {
+            write!(f, "+{}", self.offset)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,274 @@
+//! Compares a few rows of a result with f64 arithmetic, so that no wrong result is timed unnoticed.
+//! The bounds are wide enough for any honest implementation; the tests hold the crate to its own.
+
+use crate::case::{Case, Op, SCALE, SMOOTHING, SOFTCAP, TEMPERATURE, TOP_K};
+use crate::inputs::{Inputs, class_weight};
+use crate::work::loss_op;
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fused::{CrossEntropy, LinearCrossEntropy, Reduction};
+use rayon::prelude::*;
+
+/// What one row of one output should hold.
+pub struct Probe {
+    output: usize,
+    /// The dims that the row runs along.
+    dims: Vec<usize>,
+    row: usize,
+    expected: Vec<f64>,
+    /// Added to the norm of `expected`, where cancellation may leave that near 0.
+    slack: f64,
+    /// The coarsest type on the way to the output, if that is not the output's own.
+    rounded_to: Option<DType>,
+}
+
+impl Probe {
+    fn row(output: usize, dims: &[usize], row: usize, expected: Vec<f64>, slack: f64) -> Self {
+        Self {
+            output,
+            dims: dims.to_vec(),
+            row,
+            expected,
+            slack,
+            rounded_to: None,
+        }
+    }
+
+    fn value(output: usize, row: usize, expected: f64, slack: f64) -> Self {
+        Self::row(output, &[], row, vec![expected], slack)
+    }
+
+    pub fn check(&self, outputs: &[Tensor]) -> Result<()> {
+        let output = outputs.get(self.output).context("an output is missing")?;
+        let (tolerance, underflow) = match self.rounded_to.unwrap_or(output.dtype()) {
+            DType::BF16 => (5e-2, 0.0),
+            DType::F16 => (1e-2, 6e-8),
+            DType::F32 => (2e-4, 0.0),
+            _ => (0.0, 0.0),
+        };
+        let got = fetch(output, &self.dims, self.row)?;
+        ensure!(got.len() == self.expected.len(), "wrong shape");
+        let pairs = got.par_iter().map(|&x| f64::from(x)).zip(&self.expected);
+        // Equal infinities have no difference, and no part in the size.
+        let unequal = pairs.filter(|(got, expected)| got != *expected);
+        let error = norm(unequal.map(|(got, expected)| got - expected));
+        let finite = self.expected.par_iter().copied().filter(|x| x.is_finite());
+        let size = norm(finite) + self.slack;
+        ensure!(
+            error <= tolerance * size + underflow * (got.len() as f64).sqrt(),
+            "output {}, row {}: relative error {:.1e}",
+            self.output,
+            self.row,
+            error / size
+        );
+        Ok(())
+    }
+}
+
+/// The probes for a case's outputs on its first view.
+pub fn probes(case: &Case, inputs: &Inputs) -> Result<Vec<Probe>> {
+    if case.op.is_linear() {
+        return linear_probes(inputs);
+    }
+    let mut probes = Vec::new();
+    let mut losses = Vec::new();
+    for row in sample(case.rows()) {
+        let xs = fetch(&inputs.views[0], &case.dims, row)?;
+        let target = || anyhow::Ok(fetch(inputs.targets()?, &[], row)?[0] as usize);
+        match case.op {
+            Op::Moments => probes.extend(moments(&xs, row)),
+            Op::LogProbs(_) => probes.extend(log_probs(&xs, row, target()?)),
+            Op::Backward => {
+                let upstream = fetch(&inputs.seconds[0], &case.dims, row)?;
+                probes.push(backward(case, &xs, &upstream, row));
+            }
+            Op::Loss | Op::Smoothed | Op::LossGrad => {
+                let (logs, target) = (log_softmax(scaled(&xs, 1.0)), target()?);
+                losses.push(Probe::value(0, row, loss(case, &logs, target), 1.0));
+                if case.op == Op::LossGrad {
+                    let share = 1.0 / case.rows() as f64;
+                    let mut gradient: Vec<_> = logs.par_iter().map(|l| l.exp() * share).collect();
+                    gradient[target] -= share;
+                    probes.push(Probe::row(1, &case.dims, row, gradient, share));
+                }
+            }
+            _ => {
+                let expected = softmax(scores(case, &xs, row));
+                probes.push(Probe::row(0, &case.dims, row, expected, 0.0));
+            }
+        }
+    }
+    if !losses.is_empty() {
+        probes.push(mean_loss(case, inputs, &losses)?);
+    }
+    Ok(probes)
+}
+
+fn sample(rows: usize) -> Vec<usize> {
+    let mut sample = vec![0, rows * 3 / 7, rows - 1];
+    sample.dedup();
+    sample
+}
+
+/// Copies one row along `dims` to the host. Rows are numbered along the other dims.
+fn fetch(tensor: &Tensor, dims: &[usize], mut row: usize) -> Result<Vec<f32>> {
+    let mut view = tensor.clone();
+    for dim in (0..tensor.rank()).rev().filter(|dim| !dims.contains(dim)) {
+        view = view.narrow(dim, row % tensor.dims()[dim], 1)?;
+        row /= tensor.dims()[dim];
+    }
+    // Without a copy of its own, a view would bring its whole buffer along.
+    let host = view.force_contiguous()?.to_device(&Device::Cpu)?;
+    Ok(host.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?)
+}
+
+fn norm(values: impl ParallelIterator<Item = f64>) -> f64 {
+    values.map(|value| value * value).sum::<f64>().sqrt()
+}
+
+fn scaled(xs: &[f32], scale: f64) -> Vec<f64> {
+    xs.par_iter().map(|&x| f64::from(x) * scale).collect()
+}
+
+fn log_softmax(mut zs: Vec<f64>) -> Vec<f64> {
+    // The inputs are small enough to need no subtraction of the max.
+    let log_sum = zs.par_iter().map(|z| z.exp()).sum::<f64>().ln();
+    zs.par_iter_mut().for_each(|z| *z -= log_sum);
+    zs
+}
+
+fn softmax(zs: Vec<f64>) -> Vec<f64> {
+    let mut values = log_softmax(zs);
+    values.par_iter_mut().for_each(|log| *log = log.exp());
+    values
+}
+
+fn scores(case: &Case, xs: &[f32], row: usize) -> Vec<f64> {
+    if !case.op.is_attention() {
+        return scaled(xs, 1.0);
+    }
+    let (heads, queries) = (case.shape[1], case.shape[2]);
+    let keeps = case.keeps(row / queries / heads, row % queries);
+    let score = |(z, keep): (f64, bool)| match case.op {
+        _ if !keep => f64::NEG_INFINITY,
+        Op::Windowed => SOFTCAP * (z / SOFTCAP).tanh(),
+        _ => z,
+    };
+    let scores = scaled(xs, SCALE).into_iter();
+    scores.zip(keeps).map(score).collect()
+}
+
+fn backward(case: &Case, xs: &[f32], upstream: &[f32], row: usize) -> Probe {
+    let probs = softmax(scaled(xs, 1.0));
+    let pairs = || probs.par_iter().zip(upstream);
+    let products = || pairs().map(|(p, &up)| p * f64::from(up));
+    let dot: f64 = products().sum();
+    let expected = pairs().map(|(p, &up)| p * (f64::from(up) - dot)).collect();
+    Probe::row(0, &case.dims, row, expected, norm(products()))
+}
+
+fn moments(xs: &[f32], row: usize) -> [Probe; 2] {
+    let values = || xs.par_iter().map(|&x| f64::from(x));
+    let mean = values().sum::<f64>() / xs.len() as f64;
+    let variance = norm(values().map(|x| x - mean)).powi(2) / xs.len() as f64;
+    [
+        Probe::value(0, row, mean, variance.sqrt()),
+        Probe::value(1, row, variance, 0.0),
+    ]
+}
+
+fn log_probs(xs: &[f32], row: usize, token: usize) -> [Probe; 6] {
+    let logs = log_softmax(scaled(xs, 1.0 / TEMPERATURE));
+    let kept = logs.iter().filter(|log| log.is_finite());
+    let entropy = kept.map(|log| -log * log.exp()).sum();
+    let rank = 1 + xs.iter().filter(|&&x| x > xs[token]).count();
+    let mut ids: Vec<_> = (0..xs.len()).collect();
+    ids.par_sort_by(|&a, &b| xs[b].total_cmp(&xs[a]));
+    let top = || ids[..TOP_K].iter();
+    [
+        Probe::value(0, row, f64::from(xs[0]) / TEMPERATURE - logs[0], 1.0),
+        Probe::value(1, row, entropy, 1.0),
+        Probe::value(2, row, logs[token], 1.0),
+        Probe::value(3, row, rank as f64, 0.0),
+        Probe::row(4, &[1], row, top().map(|&id| logs[id]).collect(), 1.0),
+        Probe::row(5, &[1], row, top().map(|&id| id as f64).collect(), 0.0),
+    ]
+}
+
+fn loss(case: &Case, logs: &[f64], target: usize) -> f64 {
+    if case.op != Op::Smoothed {
+        return -logs[target];
+    }
+    let term = |class: usize| -f64::from(class_weight(class)) * logs[class];
+    let all: f64 = (0..logs.len()).map(term).sum();
+    (1.0 - SMOOTHING) * term(target) + SMOOTHING * all / logs.len() as f64
+}
+
+/// A mean needs every row, and the host is too slow for that. So this takes the crate's loss for
+/// each row, checks the sampled ones, and averages them all with Candle's ops.
+fn mean_loss(case: &Case, inputs: &Inputs, sampled: &[Probe]) -> Result<Probe> {
+    let (logits, targets) = (&inputs.views[0], inputs.targets()?);
+    let op = loss_op(case, logits.device())?.reduction(Reduction::None);
+    let losses = [logits.apply_op2(targets, op)?];
+    sampled.iter().try_for_each(|probe| probe.check(&losses))?;
+    let divisor = if case.op == Op::Smoothed {
+        let ids = targets.flatten_all()?.to_vec1::<u32>()?.into_iter();
+        ids.map(|id| f64::from(class_weight(id as usize))).sum()
+    } else {
+        case.rows() as f64
+    };
+    let sum = values(&widened(&losses[0])?.sum_all()?)?[0];
+    Ok(Probe::value(0, 0, sum / divisor, 0.0))
+}
+
+/// In the widest float type of the tensor's device.
+fn widened(tensor: &Tensor) -> Result<Tensor> {
+    let metal = tensor.device().is_metal();
+    Ok(tensor.to_dtype(if metal { DType::F32 } else { DType::F64 })?)
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+    let host = tensor.flatten_all()?.to_device(&Device::Cpu)?;
+    Ok(host.to_dtype(DType::F64)?.to_vec1()?)
+}
+
+/// The mean loss, a few rows of the hidden gradient, and one row of the weight's.
+fn linear_probes(inputs: &Inputs) -> Result<Vec<Probe>> {
+    let (dtype, targets) = (inputs.views[0].dtype(), inputs.targets()?);
+    let op = LinearCrossEntropy::new(CrossEntropy::new().reduction(Reduction::None));
+    let losses = [inputs.views[0].apply_op3(&inputs.seconds[0], targets, op)?];
+    let (hidden, weight) = (widened(&inputs.views[0])?, widened(&inputs.seconds[0])?);
+    let ids = targets.to_vec1::<u32>()?;
+    let share = 1.0 / ids.len() as f64;
+    let rounded = |probe| Probe {
+        rounded_to: Some(dtype),
+        ..probe
+    };
+    let combine = |factors: Vec<f64>, rows: &Tensor| {
+        let factors = Tensor::new(factors, &Device::Cpu)?.to_dtype(rows.dtype())?;
+        let sum = factors.to_device(rows.device())?.unsqueeze(0)?.matmul(rows);
+        values(&(sum? * share)?)
+    };
+
+    let mut probes = Vec::new();
+    for row in sample(ids.len()) {
+        let logits = values(&hidden.narrow(0, row, 1)?.matmul(&weight.t()?)?)?;
+        let (mut gradient, target) = (softmax(logits), ids[row] as usize);
+        rounded(Probe::value(0, row, -gradient[target].ln(), 1.0)).check(&losses)?;
+        gradient[target] -= 1.0;
+        probes.push(Probe::row(1, &[1], row, combine(gradient, &weight)?, 0.0));
+    }
+
+    // A row's loss plus its target's logit is its log-sum-exp.
+    let losses = widened(&losses[0])?;
+    let log_sums = ((&hidden * weight.index_select(targets, 0)?)?.sum(1)? + &losses)?;
+    let class = ids[0] as usize;
+    let logits = hidden.matmul(&weight.narrow(0, class, 1)?.t()?)?;
+    let probs = values(&(logits.squeeze(1)? - log_sums)?.exp()?)?;
+    let gradient = probs.iter().zip(&ids);
+    let gradient = gradient.map(|(p, &id)| p - f64::from(id == ids[0]));
+    let expected = combine(gradient.collect(), &hidden)?;
+    probes.push(Probe::row(2, &[1], class, expected, 0.0));
+    probes.push(Probe::value(0, 0, values(&losses.mean_all()?)?[0], 0.0));
+    Ok(probes.into_iter().map(rounded).collect())
+}

@@ -1,0 +1,138 @@
+//! Random inputs. Each is a view of a buffer made once, since making them takes longer than timing.
+
+use crate::case::{Case, Logits, Op};
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use std::collections::HashMap;
+
+const STANDARD_DEVIATION: f32 = 3.0;
+const MOST_VIEWS: usize = 512;
+
+/// The tensors of one case. Calls take the views in turn, so that none finds its input in L2.
+pub struct Inputs {
+    pub views: Vec<Tensor>,
+    /// A second tensor for each view: the upstream gradient, or a linear layer's weight.
+    pub seconds: Vec<Tensor>,
+    pub targets: Option<Tensor>,
+}
+
+pub struct Buffers {
+    device: Device,
+    by_dtype: HashMap<(DType, bool), Tensor>,
+}
+
+impl Buffers {
+    pub fn new(device: &Device) -> Self {
+        Self {
+            device: device.clone(),
+            by_dtype: HashMap::new(),
+        }
+    }
+
+    /// The memory that the views of a small input cover: several times the L2 cache.
+    pub fn rotation_bytes(&self) -> usize {
+        match self.device {
+            Device::Cpu => rayon::current_num_threads() * (4 << 20),
+            _ => 256 << 20,
+        }
+    }
+
+    pub fn inputs(&mut self, case: &Case) -> Result<Inputs> {
+        let (views, seconds, targets) = match case.op {
+            Op::Linear | Op::LinearBackward => {
+                let (tokens, width, classes) = (case.shape[0], case.shape[1], case.shape[2]);
+                let hidden = self.views(case, &[tokens, width], false)?.swap_remove(0);
+                let weight = self.views(case, &[classes, width], true)?.swap_remove(0);
+                // The logits then spread as the other cases' do.
+                let scale = 1.0 / (f64::from(STANDARD_DEVIATION) * (width as f64).sqrt());
+                let targets = self.class_ids(classes, vec![tokens])?;
+                (vec![hidden], vec![(weight * scale)?], Some(targets))
+            }
+            Op::Backward => {
+                let upstream = self.views(case, &case.shape, true)?;
+                (self.views(case, &case.shape, false)?, upstream, None)
+            }
+            Op::LogProbs(logits) => {
+                let random = self.views(case, &case.shape, false)?;
+                let tokens = self.class_ids(case.width(), case.row_shape())?;
+                (patterned(random, logits)?, vec![], Some(tokens))
+            }
+            Op::Loss | Op::LossGrad | Op::Smoothed => {
+                let targets = self.class_ids(case.width(), case.row_shape())?;
+                (self.views(case, &case.shape, false)?, vec![], Some(targets))
+            }
+            _ => (self.views(case, &case.shape, false)?, vec![], None),
+        };
+        Ok(Inputs {
+            views,
+            seconds,
+            targets,
+        })
+    }
+
+    fn views(&mut self, case: &Case, shape: &[usize], second: bool) -> Result<Vec<Tensor>> {
+        let len: usize = shape.iter().product();
+        let step = (len + case.offset).next_multiple_of(256);
+        let rotation = self.rotation_bytes() / case.dtype.size_in_bytes();
+        let count = rotation.div_ceil(step).min(MOST_VIEWS);
+
+        let key = (case.dtype, second);
+        if self.by_dtype.get(&key).map_or(0, Tensor::elem_count) < step * count {
+            self.by_dtype.remove(&key);
+            let len = (step * count).next_multiple_of(rotation);
+            let values = Tensor::randn(0f32, STANDARD_DEVIATION, len, &self.device)?;
+            self.by_dtype.insert(key, values.to_dtype(case.dtype)?);
+        }
+        let buffer = &self.by_dtype[&key];
+        let view = |i| {
+            buffer
+                .narrow(0, i * step + case.offset, len)?
+                .reshape(shape)
+        };
+        Ok((0..count).map(view).collect::<Result<_, _>>()?)
+    }
+
+    fn class_ids(&self, classes: usize, shape: Vec<usize>) -> Result<Tensor> {
+        // The generator may return its upper bound, which must stay a valid id when truncated.
+        let ids = Tensor::rand(0f32, classes as f32 * 0.9999, shape, &self.device)?;
+        Ok(ids.to_dtype(DType::U32)?)
+    }
+}
+
+fn patterned(random: Vec<Tensor>, logits: Logits) -> Result<Vec<Tensor>> {
+    let (first, width) = (&random[0], random[0].dim(1)?);
+    // What to keep of the random values, and what to add at each class of a row of some width.
+    let (kept, added): (f64, fn(usize, usize) -> f32) = match logits {
+        Logits::Random => return Ok(random),
+        Logits::Banned => (1.0, |class, _| f32::from(class % 97 == 0).ln()),
+        Logits::Sorted => (0.0, |class, width| 24.0 * class as f32 / width as f32),
+        Logits::Tied => (0.0, |_, _| 1.0),
+    };
+    let row = (0..width).map(|class| added(class, width));
+    let row = Tensor::from_iter(row, first.device())?.to_dtype(first.dtype())?;
+    let view = |xs| Ok(Tensor::affine(xs, kept, 0.0)?.broadcast_add(&row)?);
+    random.iter().map(view).collect()
+}
+
+/// The `u8` mask of an attention case, non-zero where a key is kept.
+pub fn keep_mask(case: &Case) -> Result<Tensor> {
+    let shape @ [batch, _, queries, _] = case.mask_shape();
+    let rows = (0..batch).flat_map(|b| (0..queries).flat_map(move |q| case.keeps(b, q)));
+    let mask = rows.map(u8::from).collect();
+    Ok(Tensor::from_vec(mask, &shape, &Device::Cpu)?)
+}
+
+/// The same mask as 0 and −inf.
+pub fn additive_mask(case: &Case) -> Result<Tensor> {
+    let ones = keep_mask(case)?.to_dtype(DType::F32)?;
+    Ok(ones.log()?.to_dtype(case.dtype)?)
+}
+
+pub fn class_weight(class: usize) -> f32 {
+    0.5 + (class % 8) as f32 / 8.0
+}
+
+pub fn class_weights(case: &Case, device: &Device) -> Result<Tensor> {
+    let weights = (0..case.width()).map(class_weight);
+    Ok(Tensor::from_iter(weights, device)?)
+}
