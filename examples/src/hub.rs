@@ -1,16 +1,26 @@
 //! Finds a model's files, in a folder or on the Hugging Face Hub.
 
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+use hf_hub::{HFClientSync, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
 use crate::progress::Progress;
 
+/// Seconds that a download may stand still, unless `HF_HUB_DOWNLOAD_TIMEOUT` gives others.
+const TIMEOUT: u64 = 60;
+/// A download that is over sooner than this shows no progress.
+const QUIET: Duration = Duration::from_secs(1);
+
+type Repository = HFRepositorySync<RepoTypeModel>;
+
 pub enum Source {
     Folder(PathBuf),
-    Hub(HFRepositorySync<RepoTypeModel>),
+    Hub(Repository),
 }
 
 impl Source {
@@ -31,7 +41,7 @@ impl Source {
     pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
-            Self::Hub(repository) => download(repository, name),
+            Self::Hub(repository) => fetch(repository, name),
         }
     }
 
@@ -54,14 +64,11 @@ fn is_hub_id(model: &str) -> bool {
     model.splitn(2, '/').all(is_name)
 }
 
-fn download(repository: &HFRepositorySync<RepoTypeModel>, name: &str) -> Result<Option<PathBuf>> {
-    let request = || repository.download_file().filename(name);
+fn fetch(repository: &Repository, name: &str) -> Result<Option<PathBuf>> {
     // The cache comes first, so that a second run needs no network.
-    let result = match request().local_files_only(true).send() {
-        Err(HFError::LocalEntryNotFound { .. }) => {
-            let progress = Progress::new(format!("downloading {name}"), 0);
-            request().progress(Download(progress)).send()
-        }
+    let request = repository.download_file().filename(name);
+    let result = match request.local_files_only(true).send() {
+        Err(HFError::LocalEntryNotFound { .. }) => download(repository, name)?,
         cached => cached,
     };
     match result {
@@ -81,23 +88,60 @@ fn download(repository: &HFRepositorySync<RepoTypeModel>, name: &str) -> Result<
     }
 }
 
-struct Download(Progress);
+/// The client would wait for ever on a silent connection, so it runs on a thread that can be left.
+fn download(repository: &Repository, name: &str) -> Result<HFResult<PathBuf>> {
+    let (sender, news) = mpsc::channel();
+    let (repository, file) = (repository.clone(), name.to_string());
+    thread::spawn(move || {
+        let request = repository.download_file().filename(file);
+        let result = request.progress(Reporter(sender.clone())).send();
+        sender.send(News::End(result)).ok();
+    });
 
-impl ProgressHandler for Download {
+    let setting = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok();
+    let seconds = setting.and_then(|s| s.parse().ok()).unwrap_or(TIMEOUT);
+    let progress = Progress::new(format!("downloading {name}"), 0);
+    let start = Instant::now();
+    loop {
+        match news.recv_timeout(Duration::from_secs(seconds)) {
+            Ok(News::Total(bytes)) => progress.set_total(bytes),
+            Ok(News::Done(bytes)) if start.elapsed() > QUIET => progress.set_done(bytes),
+            Ok(News::Done(_)) => {}
+            Ok(News::End(result)) => return Ok(result),
+            Err(RecvTimeoutError::Timeout) => bail!(
+                "the download of {name} failed: nothing came for {seconds} seconds \
+                 (HF_HUB_DOWNLOAD_TIMEOUT sets that limit)"
+            ),
+            Err(RecvTimeoutError::Disconnected) => bail!("the download of {name} broke off"),
+        }
+    }
+}
+
+enum News {
+    Total(u64),
+    Done(u64),
+    End(HFResult<PathBuf>),
+}
+
+struct Reporter(Sender<News>);
+
+impl ProgressHandler for Reporter {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else {
             return;
         };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } => self.0.set_total(*total_bytes),
-            DownloadEvent::Progress { files } => files
-                .iter()
-                .for_each(|file| self.0.set_done(file.bytes_completed)),
+        let news = match event {
+            DownloadEvent::Start { total_bytes, .. } => News::Total(*total_bytes),
+            DownloadEvent::Progress { files } if !files.is_empty() => {
+                News::Done(files[0].bytes_completed)
+            }
             DownloadEvent::AggregateProgress {
                 bytes_completed, ..
-            } => self.0.set_done(*bytes_completed),
-            DownloadEvent::Complete => {}
-        }
+            } => News::Done(*bytes_completed),
+            _ => return,
+        };
+        // Nobody listens after a timeout.
+        self.0.send(news).ok();
     }
 }
 
