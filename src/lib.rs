@@ -66,3 +66,16 @@ pub fn keep_device_memory(device: &candle_core::Device) -> candle_core::Result<(
         _ => Ok(()),
     }
 }
+
+/// Runs the snippets of the manual as doc tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/recipes.md")]
+    mod recipes {}
+    #[doc = include_str!("../docs/semantics.md")]
+    mod semantics {}
+    #[doc = include_str!("../docs/serving.md")]
+    mod serving {}
+    #[doc = include_str!("../docs/training.md")]
+    mod training {}
+}
