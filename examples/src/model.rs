@@ -74,7 +74,9 @@ impl Model {
         let mut xs = self.embedding.forward(ids)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let cache = cache.as_mut().map(|cache| &mut cache.layers[index]);
-            let projected = layer.attention_norm.forward(ops, &xs)?.apply(&layer.qkv)?;
+            let projected = layer
+                .qkv
+                .forward(&layer.attention_norm.forward(ops, &xs)?)?;
             let attended = (attention.forward(&projected, cache)?.apply(&layer.dense)? + &xs)?;
             let mlp_input = if config.use_parallel_residual {
                 &xs
@@ -98,7 +100,7 @@ impl Model {
 
 struct Layer {
     attention_norm: Norm,
-    qkv: Linear,
+    qkv: Projection,
     dense: Linear,
     mlp_norm: Norm,
     up: Linear,
@@ -117,14 +119,41 @@ impl Layer {
             Ok(Linear::new(weight, bias.transpose()?))
         };
         let biased = config.attention_bias;
+        let qkv = linear("attention.query_key_value", width, 3 * width, biased)?;
         Ok(Self {
             attention_norm,
-            qkv: linear("attention.query_key_value", width, 3 * width, biased)?,
+            qkv: Projection::new(config, qkv)?,
             dense: linear("attention.dense", width, width, biased)?,
             mlp_norm,
             up: linear("mlp.dense_h_to_4h", width, wide, true)?,
             down: linear("mlp.dense_4h_to_h", wide, width, true)?,
         })
+    }
+}
+
+/// The layer that makes queries, keys and values, less the bias of the keys' unrotated dims.
+///
+/// That bias adds one number to all the scores of a query, so the softmax cancels it. In Pythia it
+/// lifts them to 10⁵, where f32 rounds so coarsely that log-probabilities move by over 1e-3.
+struct Projection {
+    linear: Linear,
+    /// 0 for the biases that are left out, and 1 for the others.
+    kept: Tensor,
+}
+
+impl Projection {
+    fn new(config: &Config, linear: Linear) -> Result<Self> {
+        let (size, rotated) = (config.head_size(), 2 * config.rotary_frequencies.len());
+        let head = (0..3 * size).map(|dim| f32::from(!(size + rotated..2 * size).contains(&dim)));
+        let kept = head.cycle().take(3 * config.hidden_size);
+        let kept = Tensor::from_iter(kept, linear.weight().device())?;
+        Ok(Self { linear, kept })
+    }
+
+    fn forward(&self, xs: &Tensor) -> candle_core::Result<Tensor> {
+        // Not done once and for all, since training changes the bias.
+        let bias = self.linear.bias().map(|bias| bias * &self.kept);
+        Linear::new(self.linear.weight().clone(), bias.transpose()?).forward(xs)
     }
 }
 
@@ -273,6 +302,19 @@ mod tests {
             }
         }
         Ok(())
+    }
+
+    #[test]
+    fn a_huge_key_bias_costs_no_accuracy() -> Result<()> {
+        let (model, _) = tiny(VARIANTS[0], Ops::Fused)?;
+        let (lifted, vars) = tiny(VARIANTS[0], Ops::Fused)?;
+        // A head has 8 dims each of query, key and value, of which the first 4 are rotated.
+        let lift = (0..48).map(|dim| 1e6 * f32::from((12..16).contains(&(dim % 24))));
+        let lift = Tensor::from_iter(lift, &Device::Cpu)?;
+        let bias = vars.iter().find(|var| var.dims() == [48]).unwrap();
+        bias.set(&bias.add(&lift)?)?;
+        let ids = Tensor::new(&[TOKENS], &Device::Cpu)?;
+        assert_close(&lifted.logits(&ids)?, &model.logits(&ids)?)
     }
 
     #[test]
