@@ -135,7 +135,7 @@ impl Group {
             _ => true,
         };
         group.millis = match name {
-            "linear" => 400.0,
+            "linear" if gpu => 400.0,
             // Python's first launch in a batch is slow, which a short batch would hold against it.
             "thin" if gpu => 25.0,
             _ if gpu && group.grid => 10.0,

@@ -1,12 +1,14 @@
 //! Random inputs. Each is a view of a buffer made once, since making them takes longer than timing.
 
 use crate::case::{Case, Logits, Op};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use std::collections::HashMap;
 
 const STANDARD_DEVIATION: f32 = 3.0;
 const MOST_VIEWS: usize = 512;
+/// Candle's own CUDA ops, which make the inputs, never return from twice as many.
+const MOST_ELEMENTS: usize = 1 << 31;
 
 /// The tensors of one case. Calls take the views in turn, so that none finds its input in L2.
 pub struct Inputs {
@@ -72,7 +74,9 @@ impl Buffers {
 
     fn views(&mut self, case: &Case, shape: &[usize], second: bool) -> Result<Vec<Tensor>> {
         let len: usize = shape.iter().product();
-        let step = (len + case.offset).next_multiple_of(256);
+        let end = len.saturating_add(case.offset);
+        ensure!(end <= MOST_ELEMENTS, "an input takes at most 2^31 elements");
+        let step = end.next_multiple_of(256);
         let rotation = self.rotation_bytes() / case.dtype.size_in_bytes();
         let count = rotation.div_ceil(step).min(MOST_VIEWS);
 

@@ -243,7 +243,7 @@ fn main() -> ExitCode {
         run(&args)
     });
     if let Err(error) = &result {
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", report::first_line(error));
     }
     ExitCode::from(u8::from(result.is_err()))
 }

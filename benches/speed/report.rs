@@ -58,7 +58,8 @@ pub fn rounded(value: f64) -> Value {
     ((value * 100.0).round() / 100.0).into()
 }
 
-fn first_line(error: &anyhow::Error) -> String {
+/// Leaves out any backtrace.
+pub fn first_line(error: &anyhow::Error) -> String {
     let text = format!("{error:#}");
     text.lines().next().unwrap_or_default().to_string()
 }
