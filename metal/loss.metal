@@ -48,10 +48,8 @@ template <int Pack> struct Loss {
         target = row.own(*cx, TARGETS).get_id(0);
         ignored = cx->ignores(target);
         counted = !ignored && target >= 0 && target < cx->options().classes;
-        if (!counted) {
-            live.end = live.begin;
-            return;
-        }
+        if (ignored) live.end = live.begin;
+        if (!counted) return;
         const long col = target - cx->options().first_class - row.origin;
         if (col >= live.begin && col < live.end) target_col = int(col);
     }
@@ -124,7 +122,9 @@ template <int Pack> struct Loss {
             }
         }
         Result result = Result{state, cx->has(PROBABILITIES) ? 0.0f : float(options.confidence), 0.0f, 0.0f};
-        if (cx->bound(WEIGHTS) && cx->has(IDS) && counted) result.hard *= cx->floats(WEIGHTS)[target];
+        // An id out of range spoils its row as a NaN logit would, so dropped logits keep a gradient of 0.
+        if (!counted) result.hard = not_a_number();
+        else if (cx->bound(WEIGHTS) && cx->has(IDS)) result.hard *= cx->floats(WEIGHTS)[target];
 
         float upstream = options.grad_scale;
         if (cx->bound(UPSTREAM)) upstream *= row.own(*cx, UPSTREAM).get(0);
@@ -145,7 +145,7 @@ template <int Pack> struct Loss {
         float loss = state.normaliser.log_sum_exp(unit);
         float z_loss = 0.0f;
         if (!counted) {
-            loss = outside();
+            loss = ignored ? 0.0f : not_a_number();
         } else if (cx->has(IDS | PROBABILITIES)) {
             if (has_z_loss(state)) z_loss = cx->options().z_loss * loss * loss;
             const float log_sum = state.normaliser.log_sum();
@@ -158,7 +158,7 @@ template <int Pack> struct Loss {
         cx->floats(LOSSES)[row.index] = loss;
     }
 
-    METAL_FUNC float outside() const { return ignored ? 0.0f : not_a_number(); }
+    METAL_FUNC float outside() const { return 0.0f; }
 
     METAL_FUNC void store(Values x, Tile<N> tile, Result result) const {
         Values out = cx->has(SECOND_GRADIENT) ? target_gradient(x, tile, result) : logit_gradient(x, tile, result);

@@ -31,10 +31,10 @@ const CHECK_TYPES: &str = "-fsyntax-only -DADDRESS_SPACES -Wdouble-promotion -Wl
     -x c++ kernels.metal";
 const BUILD_MACHINE: &str = "-c machine.cpp";
 /// Contraction is as in Metal's safe mode. Locals start as NaN. Every load and store calls the
-/// machine, so there must be none from a table, and none that is wider than the source's.
+/// machine, so none may come from a table, be widened or become a `memcpy`.
 const BUILD_KERNEL: &str = "-shared -ffp-contract=on -ftrivial-auto-var-init=pattern \
     -fsanitize-coverage=func,trace-loads,trace-stores -fno-sanitize-link-runtime -fno-jump-tables \
-    -fno-vectorize -fno-slp-vectorize -Wframe-larger-than=4096 main.cpp machine.o";
+    -fno-builtin -fno-vectorize -fno-slp-vectorize -Wframe-larger-than=4096 main.cpp machine.o";
 
 unsafe extern "C" {
     fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
