@@ -26,7 +26,10 @@ fn main() -> ExitCode {
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return ExitCode::SUCCESS;
     }
-    println!("cargo::rerun-if-changed=cuda");
+    let units = UNITS.map(|unit| format!("{unit}.cu"));
+    for source in units.iter().map(String::as_str).chain(["core", "ops"]) {
+        println!("cargo::rerun-if-changed=cuda/{source}");
+    }
     if let Err(cause) = compile_all() {
         eprintln!("candle-fused: {cause}");
         return ExitCode::FAILURE;

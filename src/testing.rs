@@ -141,14 +141,14 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
     let element_bytes = dtype.size_in_bytes();
     let tile = Tile {
         pack: 16 / element_bytes,
-        packs: 4,
-        kept_bytes: 64,
+        packs: 8,
+        kept_bytes: 128,
     };
     let limits = Limits {
         processors: 132,
-        block_threads: 512,
-        resident_threads: 1024,
-        stash_bytes: 208,
+        block_threads: 384,
+        resident_threads: 768,
+        stash_bytes: 264,
         cluster: 16,
     };
     let form = |cols| {

@@ -98,7 +98,7 @@ struct Row {
 };
 
 template <class T> FUSED_INLINE Strand<T> strand(const Operand& operand, i64 start) {
-    return {operand.as<T>() + start, operand.step};
+    return {reinterpret_cast<u64>(operand.data) + start * sizeof(T), operand.step};
 }
 
 // A companion of the input, widened.
@@ -116,21 +116,19 @@ template <class T, bool Free> struct Output {
     const Operand& operand;
     i64 start;
 
-    // What an op computes its results into, so that they are rounded once.
-    template <class Shape> using Results = Batch<std::conditional_t<Free, Wide<T>, T>, Shape>;
-
-    template <class Shape> FUSED_INLINE void put(const Shape& tile, const Results<Shape>& results) const {
+    // Rounds and stores `value(u, i)` for each element.
+    template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
         if constexpr (Free) {
-            with_companion<T, true>(operand.dtype, [&](auto tag) {
-                strand<FUSED_TYPE(tag)>(operand, start).store(tile, Batch<FUSED_TYPE(tag), Shape>::of(tile, results));
+            tile.each_pack([&](int u) {
+                const auto wide = Pack<Wide<T>, Shape::N>::of([&](int i) { return value(u, i); });
+                with_companion<T, true>(operand.dtype, [&](auto tag) {
+                    const auto pack = Pack<FUSED_TYPE(tag), Shape::N>::of([&](int i) { return wide[i]; });
+                    strand<FUSED_TYPE(tag)>(operand, start).store(tile, u, pack);
+                });
             });
         } else {
-            strand<T>(operand, start).store(tile, results);
+            strand<T>(operand, start).store(tile, value);
         }
-    }
-
-    template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
-        put(tile, Results<Shape>::of(tile, value));
     }
 };
 

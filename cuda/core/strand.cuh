@@ -5,12 +5,22 @@
 
 namespace fused {
 
+// `base + count · bytes`. The compiler would take the sum apart, and spend five instructions on each use.
+FUSED_INLINE u64 advanced(u64 base, int count, int bytes) {
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
+    return base;
+}
+
+template <class T> FUSED_INLINE T* in_memory(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+
 // Its columns are neighbours in memory unless packs are single elements.
 template <class T> struct Strand {
-    T* origin;
+    u64 origin;
     i64 step;
 
-    template <int N> FUSED_INLINE T* at(int col) const { return origin + (N > 1 ? col : col * step); }
+    template <int N> FUSED_INLINE T* at(int col) const {
+        return in_memory<T>(N > 1 ? advanced(origin, col, sizeof(T)) : origin + col * step * sizeof(T));
+    }
 
     // `filler` stands for what the row lacks of a pack, or of a group of single elements.
     template <class Shape> FUSED_INLINE Batch<T, Shape> load(const Shape& tile, Wide<T> filler) const {
@@ -19,56 +29,47 @@ template <class T> struct Strand {
         const Packed fillers = Packed::of([=](int) { return filler; });
         // Registers that are only ever written under a condition would be reserved throughout.
         Batch<T, Shape> batch{};
-        const T* from = at<N>(tile.first);
         if constexpr (N == 1) {
-            const i64 stride = tile.stride * step;
+            u64 from = origin + tile.first * step * sizeof(T);
             tile.each_pack([&](int u) {
-                batch.packs[u] = Packed::gather(from, fillers, [&](int) { return tile.present(u); });
-                from += stride;
+                batch.packs[u] = Packed::gather(in_memory<T>(from + u % Shape::GROUP * leap(tile)), fillers, [&](int) { return tile.present(u); });
+                if (u % Shape::GROUP == Shape::GROUP - 1) from += Shape::GROUP * leap(tile);
             });
         } else {
-            const bool aligned = reinterpret_cast<u64>(from) % Packed::ALIGNMENT == 0;
-            if (aligned) {
-                if (tile.starts_whole()) batch.packs[0] = Packed::load_aligned(origin + tile.lead);
+            if (origin % Packed::ALIGNMENT == 0) {
                 FUSED_UNROLL
-                for (int u = 1; u < U; ++u) {
-                    if (tile.present(u)) batch.packs[u] = Packed::load_aligned(from + u * tile.stride);
+                for (int u = 0; u < U; ++u) {
+                    if (tile.whole(u)) batch.packs[u] = Packed::load_aligned(pack_at(tile, u));
                 }
             } else {
                 load_unaligned(batch, tile);
             }
-            if (tile.present(0) && !tile.starts_whole()) {
-                batch.packs[0] = Packed::gather(origin + tile.lead, fillers, [&](int i) { return tile.holds(0, i); });
+            if (tile.present(0) && !tile.whole(0)) {
+                batch.packs[0] = Packed::gather(pack_at(tile, 0), fillers, [&](int i) { return tile.holds(0, i); });
             }
         }
         return batch;
     }
 
-    // The walk aligns packs to the output, so a whole pack is one access.
-    template <class Shape> FUSED_INLINE void store(const Shape& tile, const Batch<T, Shape>& batch) const {
-        constexpr int N = Shape::N, U = Shape::U;
-        T* to = at<N>(tile.first);
+    // For a pack that `each_pack` visits. The walk aligns packs to the output, so a whole one is one access.
+    template <class Shape> FUSED_INLINE void store(const Shape& tile, int u, const Pack<T, Shape::N>& pack) const {
+        constexpr int N = Shape::N;
         if constexpr (N == 1) {
-            const i64 stride = tile.stride * step;
-            tile.each_pack([&](int u) {
-                if (tile.present(u)) batch.packs[u].store_aligned(to);
-                to += stride;
-            });
+            if (tile.present(u)) pack.store_aligned(in_memory<T>(origin + tile.first * step * sizeof(T) + u * leap(tile)));
+        } else if (u > 0 || tile.whole(0)) {
+            pack.store_aligned(pack_at(tile, u));
         } else {
-            if (tile.starts_whole()) {
-                batch.packs[0].store_aligned(origin + tile.lead);
-            } else if (tile.present(0)) {
-                const auto elements = reinterpret_cast<typename Pack<T, N>::Bits*>(origin + tile.lead);
-                FUSED_UNROLL
-                for (int i = 0; i < N; ++i) {
-                    if (tile.holds(0, i)) elements[i] = batch.packs[0].bits(i);
-                }
-            }
+            const auto elements = reinterpret_cast<typename Pack<T, N>::Bits*>(pack_at(tile, 0));
             FUSED_UNROLL
-            for (int u = 1; u < U; ++u) {
-                if (tile.present(u)) batch.packs[u].store_aligned(to + u * tile.stride);
+            for (int i = 0; i < N; ++i) {
+                if (tile.holds(0, i)) elements[i] = pack.bits(i);
             }
         }
+    }
+
+    // Rounds and stores `value(u, i)` for each element.
+    template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
+        tile.each_pack([&](int u) { store(tile, u, Pack<T, Shape::N>::of([&](int i) { return value(u, i); })); });
     }
 
     // Asks the L2 cache for a lane's share of the batch from `col` on.
@@ -79,23 +80,30 @@ template <class T> struct Strand {
         FUSED_UNROLL
         for (int at = 0; at < Shape::N * Shape::U; at += PF / sizeof(T)) {
         const int own = col + lane * Shape::N * Shape::U + at;
-        if (Shape::N > 1 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(origin + own));
+        if (Shape::N > 1 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(advanced(origin, own, sizeof(T))));
         }
     }
 
   private:
+    template <class Shape> FUSED_INLINE i64 leap(const Shape& tile) const { return tile.stride * step * sizeof(T); }
+
+    template <class Shape> FUSED_INLINE T* pack_at(const Shape& tile, int u) const {
+        if (u == 0) return at<Shape::N>(tile.lead);
+        return in_memory<T>(advanced(advanced(origin, tile.first, sizeof(T)), tile.stride, u * sizeof(T)));
+    }
+
     // Offset views. Halves come as words that are then shifted, with all loads ahead of all shifts.
     template <class Shape> FUSED_INLINE void load_unaligned(Batch<T, Shape>& batch, const Shape& tile) const {
         using Packed = Pack<T, Shape::N>;
         constexpr int U = Shape::U, WORDS = Packed::WORDS;
-        const auto whole = [&](int u) { return u == 0 ? tile.starts_whole() : tile.present(u); };
         if constexpr (sizeof(T) == 2) {
-            const u32 odd = reinterpret_cast<u64>(origin) & 2;
+            const u32 odd = origin & 2;
+            const Strand even = {origin - odd};
             u32 tails[U] = {};
             FUSED_UNROLL
             for (int u = 0; u < U; ++u) {
-                if (!whole(u)) continue;
-                const u32* from = reinterpret_cast<const u32*>(origin - odd / 2 + tile.col(u));
+                if (!tile.whole(u)) continue;
+                const u32* from = reinterpret_cast<const u32*>(even.pack_at(tile, u));
                 FUSED_UNROLL
                 for (int w = 0; w < WORDS; ++w) batch.packs[u].words[w] = from[w];
                 // Half a word, since the other half may lie past the end of the storage.
@@ -112,7 +120,7 @@ template <class T> struct Strand {
         } else {
             FUSED_UNROLL
             for (int u = 0; u < U; ++u) {
-                if (whole(u)) batch.packs[u] = Packed::gather(origin + tile.col(u), {}, [](int) { return true; });
+                if (tile.whole(u)) batch.packs[u] = Packed::gather(pack_at(tile, u), {}, [](int) { return true; });
             }
         }
     }

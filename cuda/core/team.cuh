@@ -1,11 +1,9 @@
 // The threads that share a row, and how they merge their states: always in the same order.
 #pragma once
 
-#include "math.cuh"
+#include "inbox.cuh"
 
 namespace fused {
-
-extern __shared__ uint4 shared_memory[];
 
 // Threads are numbered by row first, for `abreast` neighbouring rows, and then by lane. A team of up
 // to a warp shares its block with others. A larger one is the whole block.
@@ -26,47 +24,46 @@ struct Team {
 
     FUSED_INLINE int beside() const { return threadIdx.x & ((1 << abreast_log2) - 1); }
 
+    // Comes first in a block of a cluster, whose other blocks will each send it their states.
+    template <class State> FUSED_INLINE void open_inbox() const { Inbox::open(sizeof(State) * gridDim.y << abreast_log2); }
+
     // Gives every thread the state of the whole team, or of the whole cluster.
     template <class State, class Merge> FUSED_INLINE State merge_all(State state, bool cluster, Merge merge) const {
-        State* const of_block = reinterpret_cast<State*>(shared_memory) + beside();
-        State* const of_warps = of_block + (1 << abreast_log2);
         const int threads = lanes << abreast_log2, warp_lanes = 32 >> abreast_log2;
         const int warp_lane = lane & (warp_lanes - 1);
+        State* const of_warps = reinterpret_cast<State*>(shared_memory + 1) + beside();
 
         state = merge_in_warp(state, min(threads, 32), merge);
         // Merges `count` states from memory in each warp, with as few lanes as they need.
-        const auto gather = [&](int count, auto state_at) {
+        const auto gather = [&](const State* states, int count) {
             const int used = min(warp_lanes, 1 << (32 - __clz(count - 1)));
             int index = warp_lane & (used - 1);
-            state = index < count ? *state_at(index) : State::empty();
+            state = index < count ? states[index << abreast_log2] : State::empty();
             FUSED_ROLLED
-            for (index += used; index < count; index += used) state = merge(state, *state_at(index));
+            for (index += used; index < count; index += used) state = merge(state, states[index << abreast_log2]);
             state = merge_in_warp(state, used << abreast_log2, merge);
+        };
+        // Lanes merge in different orders, and may differ in the last bit.
+        const auto agree = [&] {
+            const int leader = threadIdx.x % 32 - (warp_lane << abreast_log2);
+            state = exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, leader); });
         };
         if (threads > 32) {
             if (warp_lane == 0) of_warps[threadIdx.x / 32 << abreast_log2] = state;
             __syncthreads();
-            gather(threads / 32, [&](int warp) { return of_warps + (warp << abreast_log2); });
+            gather(of_warps, threads / 32);
         }
-#if __CUDA_ARCH__ >= 900
+        agree();
         if (cluster) {
-            if (lane == 0) *of_block = state;
-            __cluster_barrier_arrive();
-            __cluster_barrier_wait();
-            gather(gridDim.y, [&](int block) { return static_cast<State*>(__cluster_map_shared_rank(of_block, block)); });
-            // A block must outlive the reads of its state: `leave_cluster` waits for this.
-            __cluster_barrier_arrive_relaxed();
+            State* const of_blocks = of_warps + (threads / 32 << abreast_log2);
+            Inbox::wait_until_all_are_open();
+            FUSED_ROLLED
+            for (u32 block = lane; block < gridDim.y; block += lanes) Inbox::send(block, of_blocks + (blockIdx.y << abreast_log2), state);
+            Inbox::wait_until_full();
+            gather(of_blocks, gridDim.y);
+            agree();
         }
-#endif
-        // Lanes merged in different orders, and may differ in the last bit.
-        const int leader = threadIdx.x % 32 - (warp_lane << abreast_log2);
-        return exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, leader); });
-    }
-
-    static FUSED_INLINE void leave_cluster() {
-#if __CUDA_ARCH__ >= 900
-        __cluster_barrier_wait();
-#endif
+        return state;
     }
 
   private:

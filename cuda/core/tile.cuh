@@ -38,17 +38,14 @@ template <int N_, int U_> struct Tile {
 
     FUSED_INLINE int col(int u, int i = 0) const { return (u == 0 ? lead : first + u * stride) + i; }
     FUSED_INLINE bool present(int u) const { return u == 0 ? lead < range.end : u * stride < tail - first; }
-    FUSED_INLINE bool starts_whole() const { return lead + N <= range.end && (N == 1 || lead >= range.begin); }
+    FUSED_INLINE bool whole(int u) const { return u > 0 ? present(u) : lead + N <= range.end && lead >= range.begin; }
     // For an element that `each` visits.
     FUSED_INLINE bool holds(int u, int i) const { return N == 1 ? present(u) : u > 0 || range.holds(lead + i); }
 
     template <class F> FUSED_INLINE void each_pack(F visit) const {
         FUSED_UNROLL
         for (int group = 0; group < U; group += GROUP) {
-            if (!present(group)) {
-                if (group > 0) break;
-                continue;
-            }
+            if (!present(group)) continue;
             FUSED_UNROLL
             for (int u = group; u < group + GROUP; ++u) visit(u);
         }

@@ -145,6 +145,7 @@ template <class Op> struct Walker {
         Kept kept;
         int held = 0;
 
+        if (in_phase(phase::CLUSTER)) team.open_inbox<State>();
         u64 segment = first;
         auto row = row_at(segment);
         Op op(params, row, team.lane);
@@ -189,7 +190,6 @@ template <class Op> struct Walker {
                 }
             }
         }
-        if (in_phase(phase::CLUSTER)) Team::leave_cluster();
     }
 };
 

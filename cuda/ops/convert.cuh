@@ -45,7 +45,7 @@ template <class W> struct Convert : OpDefaults {
                 const auto old = out.load(tile, 0);
                 values.set(tile, [&](int u, int i) { return values(u, i) + W(old(u, i)); });
             }
-            out.store(tile, Batch<FUSED_TYPE(tag), Shape>::of(tile, values));
+            out.store(tile, values);
         });
     }
 };

@@ -150,11 +150,13 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
         if constexpr (std::is_same_v<W, f32>) {
             // One instruction, on integers that are ordered as the floats are.
             const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
-            return __int_as_float(flip(__reduce_max_sync(~0u, flip(__float_as_int(value)))));
-        }
+            value = __int_as_float(flip(__reduce_max_sync(~0u, flip(__float_as_int(value)))));
+        } else
 #endif
-        FUSED_UNROLL
-        for (int distance = 1; distance < 32; distance *= 2) value = fmax(value, __shfl_xor_sync(~0u, value, distance));
+        {
+            FUSED_UNROLL
+            for (int distance = 1; distance < 32; distance *= 2) value = fmax(value, __shfl_xor_sync(~0u, value, distance));
+        }
         return value;
     }
 };

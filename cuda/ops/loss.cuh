@@ -56,7 +56,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
     Range live;
     u64 index;
     i64 origin, targets_at;
-    i64 target = 0;
+    // The weight of the target's class.
+    W weight = 1;
     Kind kind = Kind::Counted;
     // The target's column in this piece, or a column that no tile has.
     int target_col = -N;
@@ -74,10 +75,12 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         if (!options.has(flag::IDS)) return;
         // The logits are on their way while the target says whether they are needed.
         if (params.walk.phases & phase::FOLD) prefetch(live.begin, lane);
-        target = read_id(params[TARGETS], row.offsets[TARGETS]);
+        const i64 target = read_id(params[TARGETS], row.offsets[TARGETS]);
         if (options.ignores(target)) kind = Kind::Ignored;
         else if (u64(target) >= u64(options.classes)) kind = Kind::OutOfRange;
-        if (kind != Kind::Counted) live.end = live.begin;
+        if (kind == Kind::Ignored) live.end = live.begin;
+        else if (kind == Kind::OutOfRange) weight = not_a_number<W>;
+        else if (params[WEIGHTS].bound()) weight = params[WEIGHTS].as<W>()[target];
 
         const i64 col = target - options.first_class - origin;
         if (col < live.begin || col >= live.end) return;
@@ -89,7 +92,7 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
     FUSED_INLINE W rate() const { return W(options.unit) * per_nat<W>; }
     FUSED_INLINE bool capped() const { return Full && options.has(flag::CAP); }
     FUSED_INLINE bool soft() const { return Full && options.has(flag::SMOOTH | flag::PROBABILITIES); }
-    FUSED_INLINE W outside() const { return kind == Kind::Ignored ? 0 : not_a_number<W>; }
+    FUSED_INLINE W outside() const { return 0; }
     FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
     FUSED_INLINE Kept load(const Shape& tile) const { return input.load(tile, -inf<W>); }
 
@@ -137,10 +140,9 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             FUSED_ROLLED
             for (u32 shard = 0; shard < options.shards; ++shard, summary += params.walk.rows) state = merge(state, *summary);
         }
-        Result row = {state, options.has(flag::PROBABILITIES) ? 0 : W(options.confidence)};
-        if (params[WEIGHTS].bound() && options.has(flag::IDS) && kind == Kind::Counted) row.hard *= params[WEIGHTS].as<W>()[target];
+        Result row = {state, options.has(flag::PROBABILITIES) ? 0 : W(options.confidence) * weight};
         row.base = state.normaliser.base();
-        if (!Stores || !params[OUT].bound()) return row;
+        if (!Stores) return row;
 
         W upstream = options.grad_scale;
         if (params[UPSTREAM].bound()) upstream *= params[UPSTREAM].as<W>()[locate<UPSTREAM>(params, index * params.walk.segments)[0]];
@@ -168,7 +170,7 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             // The last term is there even with no mass, to pass on a NaN.
             loss = weigh(row.hard, fma(row.base - z, unit, log_sum)) + state.gaps * unit + state.mass * log_sum;
         }
-        if (kind != Kind::Counted) loss = outside(), z_loss = 0;
+        if (kind != Kind::Counted) loss = kind == Kind::Ignored ? 0 : not_a_number<W>, z_loss = 0;
         if (params[Z_LOSSES].bound()) params[Z_LOSSES].as<W>()[index] = z_loss;
         else loss += z_loss;
         params[LOSSES].as<W>()[index] = loss;
@@ -178,9 +180,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         const W scale = options.scale, rest = row.state.normaliser.rest, mass = row.hard + row.state.mass;
         const W per_term = fma(row.of_loss, mass, row.of_z_loss) * row.inverse * scale;
         const Values values = biased(x, tile);
-        Values result = values;
         if constexpr (Full) {
-            Values z = values, slopes{};
+            Values z = values, result = values, slopes{};
             if (capped()) {
                 z.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).value; });
                 slopes.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).slope; });
@@ -205,13 +206,12 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
                 }
                 if (capped()) result.set(tile, [&](int u, int i) { return result(u, i) * slopes(u, i); });
             }
-            result.set(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? 0 : result(u, i); });
+            output.store(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? 0 : result(u, i); });
         } else if (isfinite(per_term)) {
-            result.set(tile, [&](int u, int i) { return power((values(u, i) - row.base) * rate()) * per_term; });
+            output.store(tile, [&](int u, int i) { return power((values(u, i) - row.base) * rate()) * per_term; });
         } else {
-            result.set(tile, [&](int u, int i) { return values(u, i) == -inf<W> ? 0 : per_term; });
+            output.store(tile, [&](int u, int i) { return values(u, i) == -inf<W> ? 0 : per_term; });
         }
-        output.put(tile, result);
 
         // The thread that has just written the target's element mends it.
         bool mine = false;
@@ -261,7 +261,7 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             const Capped<W> cap(options, z);
             z = cap.value, slope *= cap.slope;
         }
-        if (soft()) own = W(options.share) * (params[WEIGHTS].bound() ? params[WEIGHTS].as<W>()[target] : 1);
+        if (soft()) own = W(options.share) * weight;
         const W term = power((z - row.base) * rate()), probability = term * row.inverse;
         // probability − 1, with no cancellation when the target is the max.
         const W shortfall = (term - 1 - state.normaliser.rest) * row.inverse;

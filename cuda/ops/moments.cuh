@@ -62,7 +62,7 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
             tile.each_pack([&](int u) {
                 if (!tile.present(u)) x.packs[u] = x.packs[0];
             });
-        } else if (!tile.starts_whole()) {
+        } else if (!tile.whole(0)) {
             W pivot = 0;
             FUSED_UNROLL
             for (int i = N - 1; i >= 0; --i) pivot = tile.holds(0, i) ? x(0, i) : pivot;
@@ -87,11 +87,12 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
                 sum += deviation;
                 squares = fma(deviation, deviation, squares);
             });
+            const bool finite = squares < inf<W>;
             mean = sum * reciprocal(count);
             squares = at_least(fma(-sum, mean, squares), W(0));
+            return finite;
         };
-        sum_up(1);
-        if (squares > 0 ? squares < inf<W> : mean == 0) {
+        if (sum_up(1)) {
             return {count, pivot * State::QUARTER, mean * State::QUARTER, squares, squares * State::SMALL * State::SMALL};
         }
 
@@ -133,12 +134,10 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
     }
 
     FUSED_INLINE void store(const Kept& x, const Shape& tile, const Result& row) const {
-        Kept result = x;
-        result.set(tile, [&](int u, int i) {
+        output.store(tile, [&](int u, int i) {
             const W deviation = fma(x(u, i), State::QUARTER, -row.state.high) - row.state.low;
             return row.slope == 0 ? row.offset : fma(deviation, row.slope, row.offset);
         });
-        output.put(tile, result);
     }
 };
 

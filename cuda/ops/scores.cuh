@@ -23,7 +23,7 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
     Strand<T> input;
     Output<T, Full> output;
     Range live;
-    u64 segment;
+    W sink = 0;
     i64 bias_at = 0, keep_at = 0, drop_at = 0;
     // The query's place, counted from the piece's origin.
     i64 position = 0;
@@ -34,8 +34,9 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
           options(params.options),
           input(strand<T>(params[X], row.start<N, X>(params))),
           output{params[OUT], row.start<N, OUT>(params)},
-          live(row.range),
-          segment(row.segment) {
+          live(row.range) {
+        const u64 segment = row.segment;
+        if (params[SINKS].bound()) sink = read_float<W>(params[SINKS], locate<SINKS>(params, segment)[0]);
         if (params[QUERY].bound() || params[LENGTHS].bound()) {
             const auto at = locate<QUERY, LENGTHS>(params, segment);
             i64 length = params.walk.cols;
@@ -86,7 +87,6 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
         Finished row = {state.base(), state.inverse(), 0};
         W excess = 0;
         if (params[SINKS].bound() && state.rest != -1) {
-            const W sink = read_float<W>(params[SINKS], locate<SINKS>(params, segment)[0]);
             const W above = sink == inf<W> ? not_a_number<W> : fma(-state.max, W(options.unit), sink);
             // Whichever of the sink and the max is smaller is scaled down, so nothing overflows.
             const W ratio = power(-fabs(above) * per_nat<W>);

@@ -27,14 +27,15 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
     FUSED_INLINE auto finish(State state) const { return this->finish_with_sink(state, log()); }
 
     FUSED_INLINE void store(const Kept& z, const Shape& tile, const typename Base::Finished& row) const {
-        Kept result = z;
         if (log() || isnan(row.inverse)) {
-            const W log_sum = isnan(row.inverse) ? row.inverse : row.log_sum;
-            result.set(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? outside() : fma(z(u, i) - row.base, W(options.unit), -log_sum); });
+            const W log_sum = isnan(row.inverse) ? row.inverse : row.log_sum, unit = options.unit, dropped = outside();
+            output.store(tile, [&](int u, int i) {
+                const W logarithm = fma(z(u, i) - row.base, unit, -log_sum);
+                return z(u, i) == -inf<W> ? dropped : logarithm;
+            });
         } else {
-            result.set(tile, [&](int u, int i) { return power((z(u, i) - row.base) * rate()) * row.inverse; });
+            output.store(tile, [&](int u, int i) { return power((z(u, i) - row.base) * rate()) * row.inverse; });
         }
-        output.put(tile, result);
     }
 };
 
@@ -101,20 +102,23 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
     FUSED_INLINE void store(const Kept& kept, const Shape& tile, const Result& row) const {
         const bool of_input = !options.has(flag::SECOND_GRADIENT);
         const W scale = of_input ? W(options.scale) : 1;
+        const W per_term = row.inverse * scale;
         const auto gradient = [&](int u, int i) {
             const W term = power((kept.z(u, i) - row.base) * rate()), upstream = kept.upstream(u, i);
-            const W dz = log() ? fma(-term, row.dot, upstream) : term * row.inverse * (upstream - row.dot);
-            return kept.z(u, i) == -inf<W> ? 0 : dz * scale;
+            const W dz = log() ? fma(-term, row.dot, upstream) * scale : term * per_term * (upstream - row.dot);
+            return kept.z(u, i) == -inf<W> ? 0 : dz;
         };
-        auto result = kept.z;
-        result.set(tile, gradient);
         if constexpr (Full) {
+            auto result = kept.z;
+            result.set(tile, gradient);
             if (of_input && options.has(flag::CAP)) {
                 const auto x = this->input.load(tile, 0);
                 result.set(tile, [&](int u, int i) { return weigh(result(u, i), Capped<W>(options, x(u, i)).slope); });
             }
+            output.store(tile, result);
+        } else {
+            output.store(tile, gradient);
         }
-        output.put(tile, result);
     }
 };
 

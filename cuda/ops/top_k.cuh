@@ -26,7 +26,8 @@ template <class T> FUSED_INLINE void top_k(const Params& params) {
     Candidate<W>* const candidates = reinterpret_cast<Candidate<W>*>(shared_memory);
     Candidate<W>* const leaders = candidates + blockDim.x;
 
-    const Strand<T> logits = strand<T>(params[X], locate<X>(params, blockIdx.x)[0]);
+    const T* const logits = params[X].as<T>() + locate<X>(params, blockIdx.x)[0];
+    const i64 step = params[X].step;
     const W* const maxima = params[CHUNK_MAXIMA].as<W>() + blockIdx.x * params[CHUNK_MAXIMA].step;
 
     u64 length = 1ull << (64 - __clzll(cols - 1));
@@ -44,9 +45,9 @@ template <class T> FUSED_INLINE void top_k(const Params& params) {
             if (cut >= chunk) {
                 for (u64 at = start; at < end; at += chunk) own.max = fmax(own.max, maxima[at / chunk]);
             } else {
-                const T* from = logits.origin + start * logits.step;
+                const T* from = logits + start * step;
                 _Pragma("unroll 16")
-                for (int at = 0; at < i64(end - start); ++at) own.max = fmax(own.max, W(from[at * logits.step]));
+                for (int at = 0; at < i64(end - start); ++at) own.max = fmax(own.max, W(from[at * step]));
             }
             candidates[thread] = own;
         }
@@ -67,7 +68,7 @@ template <class T> FUSED_INLINE void top_k(const Params& params) {
     const FinishedRow<W> finished = params[FINISHED_ROWS].as<FinishedRow<W>>()[blockIdx.x];
     const u64 at = u64(blockIdx.x) * k + thread;
     params[TOP_IDS].as<u32>()[at] = id;
-    params[TOP_LOGPROBS].as<W>()[at] = finished.log_probability(options, W(logits.origin[id * logits.step]));
+    params[TOP_LOGPROBS].as<W>()[at] = finished.log_probability(options, W(logits[id * step]));
 }
 
 }  // namespace fused

@@ -65,9 +65,10 @@ pub fn tile(variant: Variant) -> Tile {
         _ if variant.dtype == DType::F64 => 4,
         (Family::Total, ..) => 8,
         (Family::LogProbs | Family::TopK, ..) => 4,
-        (_, true, false) => 4,
-        (_, true, true) => bytes,
-        (_, false, false) => 16,
+        (_, true, false) => 8,
+        (Family::LossGradient, true, true) => bytes,
+        (_, true, true) => 2 * bytes,
+        (_, false, false) => 32,
         (_, false, true) => 8,
     };
     let pack = if variant.packed { 16 / bytes } else { 1 };
@@ -129,8 +130,8 @@ fn prepare(
     context: &CudaContext,
     function: sys::CUfunction,
 ) -> std::result::Result<Limits, DriverError> {
-    // SAFETY: the function is loaded.
     let set = |attribute, value: usize| {
+        // SAFETY: the function is loaded.
         unsafe { sys::cuFuncSetAttribute(function, attribute, value as i32) }.result()
     };
     let query = |call: &dyn Fn(*mut i32) -> sys::CUresult| {

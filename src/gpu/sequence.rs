@@ -227,13 +227,10 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
     fn start(&mut self, plan: &Plan, tile: &Tile, phases: u32) -> Result<()> {
         let team = plan.team;
         let whole_block = team.block_rows() == team.abreast;
-        // One state for each warp and one for the block, of each row abreast.
-        let states = if whole_block {
-            team.block_threads / WARP + 1
-        } else {
-            0
-        };
-        let exchange = states * team.abreast * STATE_VALUES * self.wide.size_in_bytes();
+        // One state for each warp and each block of a cluster, of each row abreast, after a barrier.
+        let blocks = if plan.clustered { plan.pieces } else { 0 };
+        let states = usize::from(whole_block) * (team.block_threads / WARP + blocks) * team.abreast;
+        let exchange = 16 + states * STATE_VALUES * self.wide.size_in_bytes();
 
         let walk = &mut self.launch.params.walk;
         walk.group_segments = plan.group_segments as u64;
