@@ -227,7 +227,11 @@ impl LossCase {
                 pairs.for_each(|(q, x)| *q *= f64::from(x.is_finite()));
             }
             let dtype = draw.one_of(&[dtype, DType::F32]);
-            case.targets = draw.input(targets, dtype);
+            case.targets = draw.input(targets.clone(), dtype);
+            // Equal logits and a broadcast target agree, which leaves no gradient but rounding.
+            if case.gradient_norm(None) < 1e-9 {
+                case.targets = Input::new(targets, dtype);
+            }
         }
         // Against a uniform target, level rows have a gradient of 0 only because its terms cancel,
         // and a bound relative to the norm says nothing of that.

@@ -74,8 +74,9 @@ pub fn loss(options: &LossOptions, logits: &Array, targets: &Input, upstream: &A
         let a: Vec<f64> = (0..classes).map(coefficient).collect();
         let total = sum(&a);
         let lse = if lse == -INF { 0.0 } else { lse };
-        losses.values[r] =
-            z_share * lambda * lse * lse - sum_of(classes, |c| weighted(a[c], lp[c]));
+        let unless_zero = |factor: f64, term: f64| if factor == 0.0 { 0.0 } else { term };
+        losses.values[r] = unless_zero(lambda, z_share * lambda * lse * lse)
+            - unless_zero(share, sum_of(classes, |c| weighted(a[c], lp[c])));
         for (c, &i) in row.iter().enumerate().filter(|&(c, _)| z[c] != -INF) {
             // total · p − a, in a form that does not cancel when p is near 1.
             let dz = (total - a[c]) * lp[c].exp() + a[c] * lp[c].exp_m1();
