@@ -7,7 +7,7 @@ use candle_fused::{
 };
 
 use super::row_sums;
-use crate::harness::{Array, Backend, Draw, Failures, INF, Input};
+use crate::harness::{Array, Backend, Draw, INF, Input};
 use crate::ops::{LogSumExpCase, LossCase, MomentsCase, SoftmaxCase};
 
 on_every_backend!(
@@ -37,15 +37,12 @@ fn small_losses(b: &Backend) -> Result<()> {
 }
 
 fn losses_of_every_size(b: &Backend) -> Result<()> {
-    let (draw, mut failures) = (&mut Draw::new(b, 0), Failures::default());
     let sizes = [1, 2, 7, 64, 333, b.size(4096, 100)];
-    for (rows, classes) in sizes.iter().flat_map(|&r| sizes.map(|c| (r, c))) {
-        failures.note(
-            b.planned()
-                .check(&LossCase::plain(draw, rows, classes, F32)),
-        );
-    }
-    failures.finish()
+    b.each_of(sizes.len().pow(2), &|index| {
+        let (rows, classes) = (sizes[index / sizes.len()], sizes[index % sizes.len()]);
+        b.planned()
+            .check(&LossCase::plain(&mut Draw::new(b, 0), rows, classes, F32))
+    })
 }
 
 fn small_softmaxes(b: &Backend) -> Result<()> {

@@ -8,7 +8,7 @@ use candle_fused::testing::plan_edges;
 use candle_fused::{Softmax, softmax_last_dim};
 
 use crate::harness::{Array, Backend, Case, Draw, Failures, INF, Input};
-use crate::ops::{LogProbsCase, LossCase, MomentsCase, SoftmaxCase};
+use crate::ops::{LogProbsCase, LossCase, MomentsCase, SoftmaxCase, every_op};
 
 on_every_backend!(
     softmax_at_every_width,
@@ -38,29 +38,21 @@ fn every_width(b: &Backend) -> impl Iterator<Item = usize> {
     (1..=40).chain((41..=4100).step_by(b.size(1, 203)))
 }
 
-fn sweep(
-    b: &Backend,
-    make: Make,
-    shapes: &mut dyn Iterator<Item = ([usize; 2], DType)>,
-) -> Result<()> {
-    let (b, mut failures) = (b.planned(), Failures::default());
-    let draw = &mut Draw::new(&b, 0);
-    for (dims, dtype) in shapes {
+fn sweep(b: &Backend, make: Make, shapes: &[([usize; 2], DType)]) -> Result<()> {
+    let b = b.planned();
+    b.each_of(shapes.len(), &|index| {
+        let ((dims, dtype), draw) = (shapes[index], &mut Draw::new(&b, index as u64));
         let xs = Input::new(draw.uniform(&dims, -4.0, 4.0), dtype);
-        failures.note(b.check(&*make(draw, xs)));
-    }
-    failures.finish()
+        b.check(&*make(draw, xs))
+    })
 }
 
 /// The second row starts unaligned at most widths. Neighbouring groups of eight widths take turns
 /// at the two element sizes, and the edges of the plan are tested in both.
 fn at_every_width(b: &Backend, make: Make) -> Result<()> {
     let dtype = |width: usize| [F32, BF16][width / 8 % 2];
-    sweep(
-        b,
-        make,
-        &mut every_width(b).map(|width| ([2, width], dtype(width))),
-    )
+    let shapes = every_width(b).map(|width| ([2, width], dtype(width)));
+    sweep(b, make, &Vec::from_iter(shapes))
 }
 
 fn at_the_edges(b: &Backend, make: Make) -> Result<()> {
@@ -78,7 +70,7 @@ fn at_the_edges(b: &Backend, make: Make) -> Result<()> {
             shapes.extend(fitting.map(|width| ([rows, width], dtype)));
         }
     }
-    sweep(b, make, &mut shapes.into_iter())
+    sweep(b, make, &shapes)
 }
 
 fn softmax_at_every_width(b: &Backend) -> Result<()> {
@@ -125,14 +117,10 @@ fn a_dropped_row_is_zeros_at_every_width(b: &Backend) -> Result<()> {
 }
 
 fn vocabularies_with_every_option(b: &Backend) -> Result<()> {
-    let (draw, mut failures) = (&mut Draw::new(b, 0), Failures::default());
-    let widths = [b.size(50_257, 5_003), b.size(151_936, 20_000)];
-    for (width, dtype) in widths.into_iter().zip([F32, BF16]) {
-        for case in crate::ops::every_op(draw, 3, width, dtype) {
-            failures.note(b.check(&*case));
-        }
-    }
-    failures.finish()
+    let draw = &mut Draw::new(b, 0);
+    let mut cases = every_op(draw, 3, b.size(50_257, 5_003), F32);
+    cases.extend(every_op(draw, 3, b.size(151_936, 20_000), BF16));
+    b.each_of(cases.len(), &|index| b.check(&*cases[index]))
 }
 
 fn partial_states_that_saw_nothing(b: &Backend) -> Result<()> {

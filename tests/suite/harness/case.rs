@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_core::Tensor;
@@ -73,15 +74,45 @@ impl Backend {
     }
 
     /// Runs `trial` on `trials` seeds, or on a tenth of them where kernels are slow.
-    pub fn property(&self, trials: usize, trial: &dyn Fn(&mut Draw) -> Result<()>) -> Result<()> {
+    pub fn property(
+        &self,
+        trials: usize,
+        trial: &(dyn Fn(&mut Draw) -> Result<()> + Sync),
+    ) -> Result<()> {
         let scale = setting("CANDLE_FUSED_TRIALS")?.unwrap_or(1.0);
-        let trials = (self.size(trials, trials / 10) as f64 * scale).ceil() as u64;
-        let seeds = setting("CANDLE_FUSED_SEED")?.map_or(0..trials, |s| s as u64..s as u64 + 1);
-        let mut failures = Failures::default();
-        for seed in seeds {
-            failures.note(trial(&mut Draw::new(self, seed)).context(format!("seed {seed}")));
-        }
-        failures.finish()
+        let trials = (self.size(trials, trials / 10) as f64 * scale).ceil() as usize;
+        let (first, count) =
+            setting("CANDLE_FUSED_SEED")?.map_or((0, trials), |seed| (seed as usize, 1));
+        self.each_of(count, &|index| {
+            let seed = first + index;
+            trial(&mut Draw::new(self, seed as u64)).context(format!("seed {seed}"))
+        })
+    }
+
+    /// Runs `count` checks on a quarter of the cores, so that no one test holds up the suite. These
+    /// are not rayon's threads, which a check may need while it waits.
+    pub fn each_of(
+        &self,
+        count: usize,
+        check: &(dyn Fn(usize) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let threads = std::thread::available_parallelism()?.get().div_ceil(4);
+        let failures = Mutex::new(Failures::default());
+        let work = |first: usize| {
+            for outcome in (first..count).step_by(threads).map(check) {
+                failures
+                    .lock()
+                    .expect("noting does not panic")
+                    .note(outcome);
+            }
+        };
+        std::thread::scope(|scope| {
+            for first in 1..threads {
+                scope.spawn(move || self.enter(|| work(first)));
+            }
+            work(0);
+        });
+        failures.into_inner()?.finish()
     }
 }
 
