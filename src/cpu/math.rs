@@ -4,8 +4,17 @@ use std::f64::consts::{LN_2, LOG2_E, SQRT_2};
 
 use super::simd::Vector;
 
-/// `(2^f − 1) / f` for `|f| ≤ 1/2`, interpolated at Chebyshev's nodes.
-const POWER_F32: [f64; 6] = [
+/// `(2^f − 1) / f` for `|f| ≤ 1/2`, fitted to give `2^f` within 1e-7 of itself.
+const POWER_F32: [f64; 5] = [
+    6.931469776e-01,
+    2.402224209e-01,
+    5.550733727e-02,
+    9.671512580e-03,
+    1.326473266e-03,
+];
+
+/// The same, interpolated at Chebyshev's nodes, to give `2^f − 1` as precisely.
+const POWER_LESS_ONE_F32: [f64; 6] = [
     LN_2,
     2.402265076e-01,
     5.550357114e-02,
@@ -49,7 +58,7 @@ fn polynomial<V: Vector>(x: V, terms: &[f64]) -> V {
 /// An exponent whose power is exactly 0.
 #[inline(always)]
 pub fn underflow<V: Vector>() -> V {
-    V::splat(if V::IS_F64 { -1023. } else { -127. })
+    V::splat(-2000.)
 }
 
 #[inline(always)]
@@ -63,29 +72,28 @@ pub fn in_range<V: Vector>(factor: f64) -> f64 {
     factor.clamp(1. / limit, limit)
 }
 
-/// Adding this rounds a small exponent to a whole number, and leaves it biased in the low bits.
-#[inline(always)]
-fn rounder<V: Vector>() -> V {
-    let whole: u64 = if V::IS_F64 { 3 << 51 } else { 3 << 22 };
-    V::splat(whole as f64) - underflow()
-}
-
-/// `(scale, f, q)`, where `2^exponent = scale · (1 + f · q)`.
-#[inline(always)]
-fn power_parts<V: Vector>(exponent: V) -> (V, V, V) {
-    let exponent = exponent.at_least(underflow());
-    let rounded = exponent + rounder();
-    let fraction = exponent - (rounded - rounder());
-    let terms: &[f64] = if V::IS_F64 { &POWER_F64 } else { &POWER_F32 };
-    let slope = polynomial(fraction, terms);
-    (rounded.low_bits_to_exponent(), fraction, slope)
-}
-
 /// `2^exponent`, of an exponent that is at most 0, or NaN. It is exactly 1 at 0, and 0 at −inf.
 #[inline(always)]
 pub fn power<V: Vector>(exponent: V) -> V {
-    let (scale, fraction, slope) = power_parts(exponent);
-    fraction.mul_add(slope, V::one()) * scale
+    let (whole, fraction) = exponent.split();
+    let slope = polynomial(fraction, if V::IS_F64 { &POWER_F64 } else { &POWER_F32 });
+    fraction.mul_add(slope, V::one()).scale(whole)
+}
+
+/// `2^exponent − 1`, which is precise near 0 too.
+#[inline(always)]
+fn power_less_one<V: Vector>(exponent: V) -> V {
+    let (whole, fraction) = exponent.split();
+    let slope = polynomial(
+        fraction,
+        if V::IS_F64 {
+            &POWER_F64
+        } else {
+            &POWER_LESS_ONE_F32
+        },
+    );
+    let scale = V::one().scale(whole);
+    (fraction * slope).mul_add(scale, scale - V::one())
 }
 
 /// `ln(1 + x)` of a finite `x ≥ 0` or NaN, as an exact multiple of nearly ln 2 and the remainder.
@@ -93,8 +101,8 @@ pub fn power<V: Vector>(exponent: V) -> V {
 pub fn ln_1p_parts<V: Vector>(x: V) -> (V, V) {
     let sum = x + V::one();
     let twos = (sum * V::splat(SQRT_2)).exponent();
-    let scale = (rounder::<V>() - twos).low_bits_to_exponent();
-    let fraction = twos.if_eq(V::zero(), x, sum * scale - V::one());
+    let (shrink, _) = (V::zero() - twos).split();
+    let fraction = twos.if_eq(V::zero(), x, sum.scale(shrink) - V::one());
     let s = fraction / (fraction + V::splat(2.));
     let series = polynomial(s * s, &LOGARITHM[..if V::IS_F64 { 11 } else { 5 }]);
     let low = s.mul_add(series, twos * V::splat(LN_2 - LN_2_HIGH));
@@ -117,9 +125,7 @@ impl Cap {
 
     #[inline(always)]
     pub fn value<V: Vector>(self, x: V) -> V {
-        // From exp − 1, so that the value is precise near 0 too.
-        let (scale, fraction, slope) = power_parts(x.abs() * V::splat(self.rate));
-        let less_one = (fraction * slope).mul_add(scale, scale - V::one());
+        let less_one = power_less_one(x.abs() * V::splat(self.rate));
         let cap = x.if_lt(V::zero(), V::splat(self.cap), V::splat(-self.cap));
         x.if_finite(less_one / (less_one + V::splat(2.)) * cap, x)
     }
@@ -131,36 +137,4 @@ impl Cap {
         let sum = decay + V::one();
         V::splat(4.) * decay / (sum * sum)
     }
-}
-
-/// A long sum rounds too often, so every kernel sums this many vectors apart at a time.
-pub const BLOCK: usize = 16;
-
-#[inline(always)]
-pub fn sum<V: Vector>(values: &[V]) -> V {
-    let mut sum = V::zero();
-    for block in values.chunks(BLOCK) {
-        let mut part = V::zero();
-        for &value in block {
-            part = part + value;
-        }
-        sum = sum + part;
-    }
-    sum
-}
-
-/// It passes over NaN, and is −inf if there is nothing else.
-#[inline(always)]
-pub fn max<V: Vector>(values: &[V]) -> V {
-    let (fours, rest) = values.as_chunks::<4>();
-    let mut max = [V::neg_inf(); 4];
-    for four in fours {
-        for i in 0..4 {
-            max[i] = max[i].at_least(four[i]);
-        }
-    }
-    for &value in rest {
-        max[0] = max[0].at_least(value);
-    }
-    max[0].at_least(max[1]).at_least(max[2].at_least(max[3]))
 }

@@ -1,12 +1,10 @@
-//! The memory of a job's operands, read and written as vectors of the wide type.
+//! The memory of a job's operands, as threads share it.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 
 use candle_core::{CpuStorage, DType, Error, Result, WithDType};
 use half::{bf16, f16};
 
-use super::simd::{MAX_LANES, Vector};
 use crate::backend::error;
 use crate::job::kernels::OUT;
 use crate::job::{Memory, Operand, SLOTS};
@@ -37,7 +35,7 @@ fn uninitialised<T: WithDType>(len: usize) -> Result<Vec<T>> {
 /// A large block comes fresh from the system, and faulting it in 4 KiB at a time takes several
 /// times as long as any kernel.
 #[cfg(target_os = "linux")]
-fn ask_for_huge_pages<T>(room: &mut [MaybeUninit<T>]) {
+fn ask_for_huge_pages<T>(room: &mut [std::mem::MaybeUninit<T>]) {
     use std::ffi::{c_int, c_void};
 
     const HUGE_PAGE: usize = 2 << 20;
@@ -55,30 +53,6 @@ fn ask_for_huge_pages<T>(room: &mut [MaybeUninit<T>]) {
     }
 }
 
-/// Where the lanes of a sequence of vectors lie in an operand, in elements.
-#[derive(Clone, Copy)]
-pub struct Grid {
-    pub start: usize,
-    pub lane_stride: usize,
-    pub vector_stride: usize,
-    /// The lanes in use in each vector but the last, and in the last.
-    pub lanes: usize,
-    pub last_lanes: usize,
-}
-
-impl Grid {
-    #[inline(always)]
-    pub fn new(start: usize, (lanes, lane_stride): (usize, usize), vector_stride: usize) -> Self {
-        Self {
-            start,
-            lane_stride,
-            vector_stride,
-            lanes,
-            last_lanes: lanes,
-        }
-    }
-}
-
 /// The storage of one operand. Every access is checked against its length.
 #[derive(Clone, Copy)]
 pub struct Array {
@@ -86,6 +60,7 @@ pub struct Array {
     len: usize,
     writable: bool,
     pub dtype: DType,
+    pub element_size: usize,
     pub offset: usize,
     pub step: usize,
 }
@@ -135,6 +110,7 @@ impl<'a> Operands<'a> {
                 len,
                 writable: matches!(operand.memory, Memory::Write(_)),
                 dtype,
+                element_size: dtype.size_in_bytes(),
                 offset: operand.offset,
                 step: operand.step,
             });
@@ -165,12 +141,12 @@ impl std::ops::Index<usize> for Operands<'_> {
 
 impl Array {
     /// Entry `index` of a table.
-    #[inline(always)]
+    #[inline]
     pub fn entry(&self, index: usize) -> f64 {
         self.float(self.offset + index * self.step)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn float(&self, at: usize) -> f64 {
         match self.dtype {
             DType::F32 => self.element::<f32>(at).into(),
@@ -180,7 +156,7 @@ impl Array {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn integer(&self, at: usize) -> i64 {
         match self.dtype {
             DType::U32 => self.element::<u32>(at).into(),
@@ -190,7 +166,7 @@ impl Array {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn set_float(&self, at: usize, value: f64) {
         match self.dtype {
             DType::F32 => self.set(at, value as f32),
@@ -202,127 +178,32 @@ impl Array {
 
     #[inline(always)]
     fn element<T: WithDType>(&self, at: usize) -> T {
-        assert!(self.dtype == T::DTYPE && at < self.len);
         // SAFETY: the element is there, and has this type.
-        unsafe { self.data.cast::<T>().add(at).read() }
+        unsafe { self.readable::<T>(at).add(at).read() }
     }
 
     #[inline(always)]
     pub fn set<T: WithDType>(&self, at: usize, value: T) {
-        assert!(self.writable && self.dtype == T::DTYPE && at < self.len);
         // SAFETY: the element is there, has this type, and belongs to this thread's rows.
-        unsafe { self.data.cast::<T>().add(at).write(value) }
+        unsafe { self.writable::<T>(at).add(at).write(value) }
     }
 
-    /// Fills all of `vectors`, with some value of the operand or 0 in the lanes not in use.
+    /// For a prefetch, which may go past the end.
     #[inline(always)]
-    pub fn read<V: Vector>(&self, grid: Grid, vectors: &mut [MaybeUninit<V>]) {
-        V::enable(
-            #[inline(always)]
-            || match self.dtype {
-                DType::F32 => self.read_as::<f32, V>(grid, vectors),
-                DType::F16 => self.read_as::<f16, V>(grid, vectors),
-                DType::BF16 => self.read_as::<bf16, V>(grid, vectors),
-                DType::F64 if V::IS_F64 => self.read_as::<f64, V>(grid, vectors),
-                _ => self.read_as::<u8, V>(grid, vectors),
-            },
-        )
+    pub fn address(&self, at: usize) -> *const u8 {
+        self.data.wrapping_add(at.wrapping_mul(self.element_size))
     }
 
-    /// Writes `factor · vectors`.
+    /// A pointer to element 0, from which all up to `last` may be read.
     #[inline(always)]
-    pub fn write<V: Vector>(&self, grid: Grid, vectors: &[V], factor: V) {
-        V::enable(
-            #[inline(always)]
-            || match self.dtype {
-                DType::F32 => self.write_as::<f32, V>(grid, vectors, factor),
-                DType::F64 if V::IS_F64 => self.write_as::<f64, V>(grid, vectors, factor),
-                DType::F16 => self.write_as::<f16, V>(grid, vectors, factor),
-                _ => self.write_as::<bf16, V>(grid, vectors, factor),
-            },
-        )
-    }
-
-    /// The first element of a grid of `vectors`, all of which is checked to lie in the storage.
-    #[inline(always)]
-    fn first<T: WithDType, V: Vector>(&self, grid: Grid, vectors: usize) -> *mut T {
-        assert!(self.dtype == T::DTYPE && grid.lanes <= V::LANES && grid.last_lanes <= grid.lanes);
-        let end = |vector: usize, lanes: usize| {
-            grid.start + vector * grid.vector_stride + (lanes - 1) * grid.lane_stride
-        };
-        assert!(end(vectors - 1, grid.last_lanes) < self.len);
-        assert!(vectors == 1 || end(vectors - 2, grid.lanes) < self.len);
-        self.data.cast::<T>().wrapping_add(grid.start)
+    pub fn readable<T: WithDType>(&self, last: usize) -> *const T {
+        assert!(self.dtype == T::DTYPE && last < self.len);
+        self.data.cast()
     }
 
     #[inline(always)]
-    fn read_as<T: WithDType, V: Vector>(&self, grid: Grid, vectors: &mut [MaybeUninit<V>]) {
-        let Some(last) = vectors.len().checked_sub(1) else {
-            return;
-        };
-        let mut from = self.first::<T, V>(grid, vectors.len());
-        let whole = grid.lane_stride == 1 && grid.lanes == V::LANES;
-        let whole = usize::from(whole) * (last + usize::from(grid.last_lanes == V::LANES));
-        // SAFETY: `first` has checked every lane in use.
-        unsafe {
-            for vector in &mut vectors[..whole] {
-                vector.write(V::load(from, V::LANES));
-                from = from.wrapping_add(grid.vector_stride);
-            }
-            for (i, vector) in vectors.iter_mut().enumerate().skip(whole) {
-                let lanes = if i == last {
-                    grid.last_lanes
-                } else {
-                    grid.lanes
-                };
-                vector.write(match grid.lane_stride {
-                    1 => V::load(from, lanes),
-                    0 => V::splat(V::load(from, 1).get(0)),
-                    stride => {
-                        let mut dense = [T::zero(); MAX_LANES];
-                        for (lane, value) in dense[..V::LANES].iter_mut().enumerate() {
-                            *value = from.add(lane.min(lanes - 1) * stride).read();
-                        }
-                        V::load(dense.as_ptr(), V::LANES)
-                    }
-                });
-                from = from.wrapping_add(grid.vector_stride);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn write_as<T: WithDType, V: Vector>(&self, grid: Grid, vectors: &[V], factor: V) {
-        let Some(last) = vectors.len().checked_sub(1) else {
-            return;
-        };
+    pub fn writable<T: WithDType>(&self, last: usize) -> *mut T {
         assert!(self.writable);
-        let mut to = self.first::<T, V>(grid, vectors.len());
-        let whole = grid.lane_stride == 1 && grid.lanes == V::LANES;
-        let whole = usize::from(whole) * (last + usize::from(grid.last_lanes == V::LANES));
-        // SAFETY: `first` has checked every lane in use, and they belong to this thread's tile.
-        unsafe {
-            for &vector in &vectors[..whole] {
-                (vector * factor).store(to, V::LANES);
-                to = to.wrapping_add(grid.vector_stride);
-            }
-            for (i, &vector) in vectors.iter().enumerate().skip(whole) {
-                let lanes = if i == last {
-                    grid.last_lanes
-                } else {
-                    grid.lanes
-                };
-                if grid.lane_stride == 1 {
-                    (vector * factor).store(to, lanes);
-                } else {
-                    let mut dense = [T::zero(); MAX_LANES];
-                    (vector * factor).store(dense.as_mut_ptr(), V::LANES);
-                    for (lane, &value) in dense[..lanes].iter().enumerate() {
-                        to.add(lane * grid.lane_stride).write(value);
-                    }
-                }
-                to = to.wrapping_add(grid.vector_stride);
-            }
-        }
+        self.readable::<T>(last).cast_mut()
     }
 }

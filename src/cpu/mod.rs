@@ -4,12 +4,16 @@
 //! it into a small state, merge the states, finish, and store. So the kernels in [`ops`] know
 //! nothing of dtypes, layouts, threads or instruction sets.
 
+mod grid;
 mod math;
 mod memory;
 mod normaliser;
 mod ops;
 mod plan;
+mod reduce;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod tile;
 mod walk;

@@ -3,7 +3,9 @@
 //! Leaving the max's own term out is what lets a confident row keep its digits. A row with nothing
 //! in it has max −inf and rest −1, and a NaN or +inf makes rest NaN.
 
-use super::math::{self, BLOCK, ln_1p_parts, power, underflow};
+use super::grid::Prefetch;
+use super::math::{ln_1p_parts, power, underflow};
+use super::reduce;
 use super::simd::Vector;
 use super::tile::Tile;
 
@@ -28,7 +30,7 @@ impl<V: Vector> Normaliser<V> {
         Self { max, rest }
     }
 
-    /// The state of a tile, and the sum of what `visit(index, z, exponent, power)` returns.
+    /// The state of a tile with this max, and the sums of what `visit(index, z, exponent, power)` returns.
     ///
     /// Without `EXACT` a rest below the last place of 1 is lost, which probabilities cannot show
     /// but their logarithms do.
@@ -36,38 +38,38 @@ impl<V: Vector> Normaliser<V> {
     pub fn of<const EXACT: bool>(
         tile: &Tile,
         z: &mut [V],
+        max: V,
         rate: V,
-        mut visit: impl FnMut(usize, &mut V, V, V) -> V,
+        ahead: impl Prefetch,
+        mut visit: impl FnMut(usize, &mut V, V, V) -> Option<V>,
     ) -> (Self, V) {
         let mut state = Self::empty();
-        state.max = tile.row_max(math::max(z));
-        let (base, zero) = (state.base(), V::zero());
-        let (mut sum, mut ties, mut visited) = (zero, zero, zero);
-        for (block, z) in z.chunks_mut(BLOCK).enumerate() {
-            let (mut part, mut visited_part) = (zero, zero);
-            for (i, z) in z.iter_mut().enumerate() {
+        state.max = max;
+        let [sum, ties, visited] = reduce::sums(
+            tile,
+            z,
+            state.base(),
+            ahead,
+            #[inline(always)]
+            |i, z, base, [sum, ties, visited]| {
                 let exponent = (*z - base) * rate;
                 let term = power(exponent);
                 if EXACT {
-                    ties = z.if_eq(state.max, ties + term, ties);
-                    part = z.if_eq(state.max, part, part + term);
+                    *ties = z.if_eq(base, *ties + term, *ties);
+                    *sum = *sum + z.if_eq(base, V::zero(), term);
                 } else {
-                    part = part + term;
+                    *sum = *sum + term;
                 }
-                visited_part = visited_part + visit(block * BLOCK + i, z, exponent, term);
-            }
-            (sum, visited) = (sum + part, visited + visited_part);
-        }
+                if let Some(value) = visit(i, z, exponent, term) {
+                    *visited = *visited + value;
+                }
+            },
+        );
         if EXACT {
-            state.rest = state.rest + tile.row_sum(ties);
+            state.rest = state.rest + ties;
         }
-        state.rest = state.rest + tile.row_sum(sum);
-        (state, tile.row_sum(visited))
-    }
-
-    #[inline(always)]
-    pub fn exact(tile: &Tile, z: &mut [V], rate: V) -> Self {
-        Self::of::<true>(tile, z, rate, ignore).0
+        state.rest = state.rest + sum;
+        (state, visited)
     }
 
     #[inline(always)]
@@ -120,7 +122,36 @@ impl<V: Vector> Normaliser<V> {
     }
 }
 
+/// A visitor for [`Normaliser::of`] that leaves the scores as they are.
 #[inline(always)]
-fn ignore<V: Vector>(_: usize, _: &mut V, _: V, _: V) -> V {
-    V::zero()
+pub fn keep_score<V>(_: usize, _: &mut V, _: V, _: V) -> Option<V> {
+    None
+}
+
+/// A visitor that replaces each score by its power.
+#[inline(always)]
+pub fn keep_power<V>(_: usize, z: &mut V, _: V, power: V) -> Option<V> {
+    *z = power;
+    None
+}
+
+/// Replaces each score by its power, given the base of each row.
+#[inline(always)]
+pub fn to_powers<V: Vector>(tile: &Tile, z: &mut [V], base: &V, rate: V, ahead: impl Prefetch) {
+    for (strip, z) in tile.strips(z) {
+        let (base, mut ahead) = (tile.spread(base, strip), ahead.strip(strip));
+        for z in z {
+            ahead.next();
+            *z = power((*z - base) * rate);
+        }
+    }
+}
+
+/// Writes `power · factor` for each element of the input in one pass, if the layouts allow it.
+pub fn try_store_powers<V: Vector>(tile: &Tile, base: &V, rate: &V, factor: &V) -> bool {
+    #[inline(always)]
+    fn scaled_power<V: Vector>(x: V, [base, rate, factor]: [V; 3]) -> V {
+        power((x - base) * rate) * factor
+    }
+    tile.try_map([*base, *rate, *factor], scaled_power)
 }

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::memory::Operands;
-use super::tile::TILE;
+use super::tile::{TILE, Tile};
 use crate::job::kernels::X;
 use crate::job::{Axis, Rows, SLOTS};
 
 /// Rows up to this wide are too short to repay the reductions across lanes.
-const SHORT_ROW: usize = 32;
+const SHORT_ROW: usize = 4;
 /// The columns in a piece of a long row across lanes: each is a stream for the prefetcher to follow.
-const STREAMS: usize = 32;
+const STREAMS: usize = 64;
 
 pub struct Plan<'a> {
     pub operands: &'a Operands<'a>,
@@ -35,7 +35,7 @@ pub struct Dim {
     pub row_stride: usize,
 }
 
-/// The rows that one vector serves: a single one, or across lanes up to one a lane.
+/// The rows that share a tile, up to one for each lane.
 #[derive(Clone, Copy)]
 pub struct Group {
     /// Where the first row starts in each operand.
@@ -47,7 +47,7 @@ pub struct Group {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, may_cross: bool) -> Self {
+    pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, may_share: bool) -> Self {
         let (mut segments, mut run) = (rows.segments.clone(), rows.run);
         let longest = segments.iter_mut().max_by_key(|axis| axis.size);
         if let Some(longest) = longest.filter(|axis| run.size < 8 && axis.size > run.size) {
@@ -60,7 +60,7 @@ impl<'a> Plan<'a> {
             outer.push(Dim { axis, row_stride });
             count *= axis.size;
         }
-        let crossed = dim_to_cross(&outer, run, lanes).filter(|_| may_cross);
+        let crossed = dim_to_cross(&outer, run, lanes).filter(|_| may_share);
         let neighbours = match outer.is_empty() {
             true => Dim {
                 axis: Axis::new(1),
@@ -73,7 +73,11 @@ impl<'a> Plan<'a> {
         let (group_rows, piece_cols) = match across {
             true if run.size <= TILE => (lanes, TILE),
             true => (lanes, STREAMS),
-            false => (1, TILE * lanes),
+            false if !may_share => (1, TILE * lanes),
+            false => (
+                (TILE / run.size.div_ceil(lanes).max(1)).clamp(1, lanes),
+                TILE * lanes,
+            ),
         };
         let lines = count / neighbours.axis.size;
         let segment_count: usize = segments.iter().map(|axis| axis.size).product();
@@ -98,6 +102,14 @@ impl<'a> Plan<'a> {
         segments.product::<usize>() * self.run.size
     }
 
+    /// How far the next piece of a row is from most pieces.
+    pub fn piece_stride(&self, slot: usize) -> usize {
+        match self.segments.last() {
+            Some(segments) if self.run.size <= self.piece_cols => segments.strides[slot],
+            _ => self.piece_cols * self.run.strides[slot],
+        }
+    }
+
     pub fn group(&self, index: usize) -> Group {
         let size = self.neighbours.axis.size;
         let per_line = size.div_ceil(self.group_rows);
@@ -117,7 +129,6 @@ impl<'a> Plan<'a> {
     }
 
     /// Turns group `index` into the next, with no division but at the end of a line.
-    #[inline(always)]
     pub fn advance(&self, group: &mut Group, index: usize) {
         if group.rows_left > self.group_rows {
             group.rows_left -= self.group_rows;
@@ -127,8 +138,24 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// How far a piece's segment is from the start of its row in each operand, and its columns.
+    /// Visits the rows of some groups, in the segment that lies `shift` from their start.
     #[inline(always)]
+    pub fn each_group(
+        &self,
+        groups: &Range<usize>,
+        shift: &[usize; SLOTS],
+        mut visit: impl FnMut(usize, Tile),
+    ) {
+        let mut group = self.group(groups.start);
+        for index in groups.clone() {
+            let mut segment = group;
+            add(&mut segment.offsets, shift, 1);
+            visit(index - groups.start, Tile::of(self, &segment));
+            self.advance(&mut group, index);
+        }
+    }
+
+    /// How far a piece's segment is from the start of its row in each operand, and its columns.
     pub fn piece(&self, index: usize) -> ([usize; SLOTS], Range<usize>) {
         let per_segment = self.run.size.div_ceil(self.piece_cols);
         let (mut segment, first) = (index / per_segment, index % per_segment * self.piece_cols);
@@ -146,12 +173,6 @@ impl Group {
     fn step(&mut self, dim: &Dim, steps: usize) {
         add(&mut self.offsets, &dim.axis.strides, steps);
         self.row += dim.row_stride * steps;
-    }
-
-    #[inline(always)]
-    pub fn shifted(mut self, shift: &[usize; SLOTS]) -> Self {
-        add(&mut self.offsets, shift, 1);
-        self
     }
 }
 

@@ -1,15 +1,20 @@
 //! Some columns of a group of rows, as vectors.
 //!
-//! A kernel holds each value that belongs to a row, such as its max, in a vector too: along a row
-//! every lane has the same one, and across rows each lane has its own. So one body serves both.
+//! A value that belongs to a row, such as its max, is always one lane of a vector for the whole
+//! group. The elements lie in strips of vectors: either a strip for each row, with the lanes along
+//! it, or one strip whose lanes go across the rows. A kernel's loops serve both.
 
+use std::iter::Enumerate;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut, Range};
+use std::slice::ChunksMut;
 
-use super::memory::{Array, Grid};
+use super::grid::{Ahead, Grid};
+use super::memory::Array;
 use super::plan::{Group, Plan};
-use super::simd::{MAX_LANES, Vector, transpose};
-use crate::job::kernels::OUT;
+use super::reduce;
+use super::simd::{Vector, enabled};
+use crate::job::kernels::{OUT, X};
 
 /// The most vectors in a tile. Two tiles fit the first-level cache.
 pub const TILE: usize = 256;
@@ -86,6 +91,11 @@ impl<'a> Tile<'a> {
     }
 
     #[inline(always)]
+    pub fn get(&self, slot: usize) -> Option<&'a Array> {
+        self.plan.operands.get(slot)
+    }
+
+    #[inline(always)]
     pub fn array(&self, slot: usize) -> &'a Array {
         &self.plan.operands[slot]
     }
@@ -114,12 +124,12 @@ impl<'a> Tile<'a> {
         let col = col - self.first;
         match self.plan.across {
             true => (col, row),
-            false => (col / V::LANES, col % V::LANES),
+            false => (row * self.strip_len::<V>() + col / V::LANES, col % V::LANES),
         }
     }
 
-    /// The columns of the first vector's lanes, counted from the tile's first, and what each
-    /// further vector adds.
+    /// The columns of the lanes of a strip's first vector, counted from the tile's first, and what
+    /// each further vector adds.
     #[inline(always)]
     pub fn columns<V: Vector>(&self) -> (V, V) {
         match self.plan.across {
@@ -129,61 +139,47 @@ impl<'a> Tile<'a> {
     }
 
     #[inline(always)]
-    pub fn row_sum<V: Vector>(&self, lanes: V) -> V {
-        match self.plan.across {
-            true => lanes,
-            false => V::splat(lanes.sum_of_lanes()),
-        }
+    pub fn strip_count(&self) -> usize {
+        if self.plan.across { 1 } else { self.rows() }
     }
 
     #[inline(always)]
-    pub fn row_max<V: Vector>(&self, lanes: V) -> V {
+    pub fn strip_len<V: Vector>(&self) -> usize {
         match self.plan.across {
-            true => lanes,
-            false => V::splat(lanes.max_of_lanes()),
+            true => self.cols,
+            false => self.cols.div_ceil(V::LANES),
         }
     }
 
+    /// The strips of a buffer, with their numbers.
     #[inline(always)]
-    pub fn all_finite<V: Vector>(&self, by_row: V) -> bool {
-        match self.plan.across {
-            true => (by_row * V::zero()).sum_of_lanes() == 0.,
-            false => by_row.get(0).is_finite(),
-        }
+    pub fn strips<'v, V: Vector>(&self, vectors: &'v mut [V]) -> Enumerate<ChunksMut<'v, V>> {
+        vectors.chunks_mut(self.strip_len::<V>()).enumerate()
     }
 
-    /// A value for each row. Lanes that have no row get 0.
+    /// A value of each row, as the vectors of one strip need it.
     #[inline(always)]
-    pub fn by_row<V: Vector>(&self, mut value: impl FnMut(usize) -> f64) -> V {
-        let mut vector = V::zero();
-        for row in 0..self.rows() {
-            vector.set(row, value(row));
-        }
-        match self.plan.across {
-            true => vector,
-            false => V::splat(vector.get(0)),
+    pub fn spread<V: Vector>(&self, by_row: &V, strip: usize) -> V {
+        if self.plan.across {
+            *by_row
+        } else {
+            by_row.spread(strip)
         }
     }
 
     /// A float operand that has a value for each row.
     #[inline(always)]
     pub fn per_row<V: Vector>(&self, slot: usize) -> V {
-        self.by_row(|row| self.array(slot).float(self.at(slot, row, 0)))
+        let lanes = (self.rows(), self.plan.neighbours.axis.strides[slot]);
+        Grid::vector(self.at(slot, 0, 0), lanes).read_one(self.array(slot))
     }
 
     /// Writes a result of each row, if the slot is bound, at `shift + stride · the row's number`.
     #[inline(always)]
     pub fn report_at<V: Vector>(&self, slot: usize, shift: usize, stride: usize, by_row: V) {
-        let Some(array) = self.plan.operands.get(slot) else {
-            return;
-        };
-        let start = array.offset + shift + self.number(0) * stride;
-        if self.plan.across {
-            let lane_stride = self.plan.neighbours.row_stride * stride;
-            let grid = Grid::new(start, (self.rows(), lane_stride), 0);
-            array.write(grid, &[by_row], V::one());
-        } else {
-            array.set_float(start, by_row.get(0));
+        if let Some(array) = self.get(slot) {
+            let grid = self.result_grid(array.offset + shift, stride);
+            grid.write(array, &[by_row], &V::one());
         }
     }
 
@@ -192,62 +188,113 @@ impl<'a> Tile<'a> {
         self.report_at(slot, 0, 1, by_row);
     }
 
-    /// Gives a value to the lanes past the last column.
+    /// The places `start + stride · the row's number`.
     #[inline(always)]
-    pub fn pad<V: Vector>(&self, vectors: &mut [V], value: V) {
-        let used = self.cols % V::LANES;
-        if let Some(last) = vectors.last_mut().filter(|_| used > 0 && !self.plan.across) {
-            *last = V::iota().if_lt(V::splat(used as f64), *last, value);
+    pub fn result_grid(&self, start: usize, stride: usize) -> Grid {
+        let lanes = (self.rows(), self.plan.neighbours.row_stride * stride);
+        Grid::vector(start + self.number(0) * stride, lanes)
+    }
+
+    /// Gives the lanes past each row's last column the row's value.
+    #[inline(always)]
+    pub fn pad<V: Vector>(&self, vectors: &mut [V], by_row: V) {
+        let (used, len) = (self.cols % V::LANES, self.strip_len::<V>());
+        if used > 0 && !self.plan.across {
+            for row in 0..self.rows() {
+                let last = &mut vectors[row * len + len - 1];
+                *last = V::iota().if_lt(V::splat(used as f64), *last, by_row.spread(row));
+            }
         }
     }
 
+    /// Gives each element its row's value.
     #[inline(always)]
-    pub fn fill<V: Vector>(&self, buffer: &mut Buffer<V>, value: V) {
-        let len = self.vectors::<V>();
-        buffer.vectors[..len].fill(MaybeUninit::new(value));
-        buffer.len = len;
+    pub fn fill<V: Vector>(&self, buffer: &mut Buffer<V>, by_row: V) {
+        let (strips, len) = (self.strip_count(), self.strip_len::<V>());
+        for strip in 0..strips {
+            let value = MaybeUninit::new(self.spread(&by_row, strip));
+            buffer.vectors[strip * len..][..len].fill(value);
+        }
+        buffer.len = strips * len;
     }
 
     /// Reads an operand that has a value for each element.
-    #[inline(always)]
     pub fn load<V: Vector>(&self, slot: usize, buffer: &mut Buffer<V>) {
-        let (array, grid) = (self.array(slot), self.grid_of::<V>(slot));
-        let len = self.vectors::<V>();
-        if self.transposes(grid) {
-            read_transposed(array, grid, &mut buffer.vectors[..len]);
-        } else {
-            array.read(grid, &mut buffer.vectors[..len]);
+        buffer.len = self
+            .grid_of::<V>(slot)
+            .read(self.array(slot), &mut buffer.vectors);
+    }
+
+    /// Reads the input, with −inf past the end of each row, and gives the max of each.
+    #[inline(always)]
+    pub fn load_with_max<V: Vector>(&self, buffer: &mut Buffer<V>) -> V {
+        let (grid, mut max) = (self.grid_of::<V>(X), V::zero());
+        if let Some(len) = grid.read_with_max(self.array(X), &mut buffer.vectors, &mut max) {
+            buffer.len = len;
+            return max;
         }
-        buffer.len = len;
+        self.load(X, buffer);
+        self.pad(buffer, V::neg_inf());
+        reduce::max(self, buffer)
+    }
+
+    /// Writes `map(input, the row's values)` to the output in one pass, if their layouts allow it.
+    #[inline(always)]
+    pub fn try_map<V: Vector, const N: usize>(
+        &self,
+        by_row: [V; N],
+        map: impl Fn(V, [V; N]) -> V,
+    ) -> bool {
+        let (from, to) = (self.grid_of::<V>(X), self.grid_of::<V>(OUT));
+        from.map_into((self.array(X), self.array(OUT), &to), &by_row, map)
     }
 
     /// Reads a dense table, whose entry `first` belongs to column 0.
-    #[inline(always)]
     pub fn load_table<V: Vector>(&self, slot: usize, first: usize, buffer: &mut Buffer<V>) {
-        let (array, len) = (self.array(slot), self.vectors::<V>());
+        let array = self.array(slot);
         let grid = self.grid::<V>(array.offset + first + self.first, 0, 1);
-        array.read(grid, &mut buffer.vectors[..len]);
-        buffer.len = len;
+        buffer.len = grid.read(array, &mut buffer.vectors);
     }
 
-    /// Writes `factor · vectors` to the output.
+    /// Writes each element times its row's factor to the output.
+    pub fn store<V: Vector>(&self, vectors: &[V], factors: &V) {
+        self.grid_of::<V>(OUT)
+            .write(self.array(OUT), vectors, factors);
+    }
+
+    pub fn store_constant<V: Vector>(&self, value: f64, buffer: &mut Buffer<V>) {
+        enabled!({
+            self.fill(buffer, V::splat(value));
+            self.store(buffer, &V::one());
+        })
+    }
+
+    /// The memory of an operand in this tile, if `now`, or else in one that the walk will soon reach.
     #[inline(always)]
-    pub fn store<V: Vector>(&self, vectors: &[V], factor: V) {
-        let (array, grid) = (self.array(OUT), self.grid_of::<V>(OUT));
-        let vectors = &vectors[..self.vectors::<V>()];
-        if self.transposes(grid) {
-            write_transposed(array, grid, vectors, factor);
-        } else {
-            array.write(grid, vectors, factor);
+    pub fn ahead<V: Vector>(&self, slot: usize, now: bool) -> Ahead {
+        let (plan, mut grid) = (self.plan, self.grid_of::<V>(slot));
+        grid.start += match plan.across {
+            _ if now => 0,
+            true => 2 * plan.group_rows * grid.lane_stride,
+            false if plan.pieces > 1 => plan.piece_stride(slot),
+            false => plan.group_rows * grid.strip_stride,
+        };
+        grid.ahead(self.array(slot))
+    }
+
+    /// The next input, and the output if it is about to be written.
+    #[inline(always)]
+    pub fn ahead_of_fold<V: Vector>(&self) -> [Ahead; 2] {
+        let x = self.ahead::<V>(X, false);
+        match self.has(OUT) && self.plan.pieces == 1 {
+            true => [x, self.ahead::<V>(OUT, true)],
+            false => [x, x.parked()],
         }
     }
 
     #[inline(always)]
-    fn vectors<V: Vector>(&self) -> usize {
-        match self.plan.across {
-            true => self.cols,
-            false => self.cols.div_ceil(V::LANES),
-        }
+    pub fn ahead_of_store<V: Vector>(&self) -> [Ahead; 2] {
+        [self.ahead::<V>(X, false), self.ahead::<V>(OUT, true)]
     }
 
     #[inline(always)]
@@ -259,60 +306,24 @@ impl<'a> Tile<'a> {
 
     #[inline(always)]
     fn grid<V: Vector>(&self, start: usize, row_stride: usize, col_stride: usize) -> Grid {
-        if self.plan.across {
-            return Grid::new(start, (self.rows(), row_stride), col_stride);
-        }
-        Grid {
-            last_lanes: self.cols.wrapping_sub(1) % V::LANES + 1,
-            ..Grid::new(start, (V::LANES, col_stride), V::LANES * col_stride)
+        let vectors = self.strip_len::<V>();
+        match self.plan.across {
+            true => Grid {
+                vectors,
+                vector_stride: col_stride,
+                ..Grid::vector(start, (self.rows(), row_stride))
+            },
+            false => Grid {
+                start,
+                along: true,
+                strips: self.rows(),
+                strip_stride: row_stride,
+                vectors,
+                vector_stride: V::LANES * col_stride,
+                lanes: V::LANES,
+                last_lanes: (self.cols - 1) % V::LANES + 1,
+                lane_stride: col_stride,
+            },
         }
     }
-
-    /// Whether the memory runs the other way, for long enough to repay the shuffles.
-    #[inline(always)]
-    fn transposes(&self, grid: Grid) -> bool {
-        grid.lane_stride > 1 && grid.vector_stride == 1 && self.cols > 3
-    }
-}
-
-#[inline(always)]
-fn read_transposed<V: Vector>(array: &Array, grid: Grid, vectors: &mut [MaybeUninit<V>]) {
-    V::enable(
-        #[inline(always)]
-        || {
-            let mut rows = [MaybeUninit::new(V::zero()); MAX_LANES];
-            for (i, cols) in vectors.chunks_mut(V::LANES).enumerate() {
-                let turned =
-                    Grid::new(grid.start + i * V::LANES, (cols.len(), 1), grid.lane_stride);
-                array.read(turned, &mut rows[..grid.lanes]);
-                // SAFETY: every vector has had a value from the start.
-                let mut square = unsafe { rows.as_ptr().cast::<[V; MAX_LANES]>().read() };
-                transpose(&mut square);
-                for (col, &vector) in square[..V::LANES].iter().enumerate() {
-                    if let Some(col) = cols.get_mut(col) {
-                        col.write(vector);
-                    }
-                }
-            }
-        },
-    )
-}
-
-#[inline(always)]
-fn write_transposed<V: Vector>(array: &Array, grid: Grid, vectors: &[V], factor: V) {
-    V::enable(
-        #[inline(always)]
-        || {
-            for (i, cols) in vectors.chunks(V::LANES).enumerate() {
-                let mut square = [V::zero(); MAX_LANES];
-                for (col, vector) in square[..V::LANES].iter_mut().enumerate() {
-                    *vector = cols[col.min(cols.len() - 1)] * factor;
-                }
-                transpose(&mut square);
-                let turned =
-                    Grid::new(grid.start + i * V::LANES, (cols.len(), 1), grid.lane_stride);
-                array.write(turned, &square[..grid.lanes], V::one());
-            }
-        },
-    )
 }

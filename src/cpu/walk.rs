@@ -8,11 +8,11 @@ use std::sync::OnceLock;
 
 use super::memory::Operands;
 use super::plan::Plan;
-use super::simd::Vector;
+use super::simd::{Vector, enabled};
 use super::threads;
 use super::tile::{Buffer, Tile};
-use crate::job::Rows;
 use crate::job::kernels::OUT;
+use crate::job::{Rows, SLOTS};
 
 pub type Scratch<V> = [Buffer<V>; 4];
 
@@ -21,14 +21,17 @@ const CHAIN: usize = 16;
 /// The most spans of a row that threads fold apart.
 const SPANS: usize = 64;
 
-/// A kernel. Its methods must be `#[inline(always)]`.
+/// Groups across lanes share cache lines and pages, so this many take each piece together.
+const BUNDLE: usize = 32;
+
+/// A kernel. The methods that compute with vectors must be `#[inline(always)]`.
 pub trait Op<V: Vector>: Sync {
     type State: Copy + Send + Sync;
     /// What `store` needs to know of a whole row.
     type Finished: Sync;
 
     /// Whether a tile may have several rows.
-    const MAY_CROSS: bool = true;
+    const SHARES_TILES: bool = true;
 
     /// Without a fold, `finish` gets the empty state.
     fn folds(&self) -> bool {
@@ -60,7 +63,7 @@ pub trait Op<V: Vector>: Sync {
 }
 
 pub fn walk<V: Vector, O: Op<V>>(op: O, rows: &Rows, operands: &Operands) {
-    let plan = Plan::new(rows, operands, V::LANES, O::MAY_CROSS);
+    let plan = Plan::new(rows, operands, V::LANES, O::SHARES_TILES);
     let width = plan.width();
     // A row costs something however short it is.
     let threads = threads::worth(plan.rows.saturating_mul(width + 16));
@@ -74,11 +77,7 @@ pub fn walk<V: Vector, O: Op<V>>(op: O, rows: &Rows, operands: &Operands) {
         return threads::share(threads, plan.groups, &|groups| walk.resident(groups));
     }
 
-    // Groups that share cache lines and pages take each piece together.
-    let bundle = match plan.across {
-        true => 32,
-        false => (4096 / width).clamp(1, 32),
-    };
+    let bundle = if plan.across { BUNDLE } else { 1 };
     let bundles = plan.groups.div_ceil(bundle);
     let within = threads::worth(
         plan.rows
@@ -104,39 +103,28 @@ struct Walk<'a, V, O> {
     vector: PhantomData<V>,
 }
 
-/// Runs a block with the vector's instructions and some scratch.
-macro_rules! with_scratch {
-    (|$scratch:ident| $body:expr) => {
-        V::enable(
-            #[inline(always)]
-            || {
-                Buffer::with(
-                    #[inline(always)]
-                    |$scratch: &mut Scratch<V>| $body,
-                )
-            },
-        )
-    };
-}
-
 impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
     /// Rows that fit one tile are read once.
     fn resident(&self, groups: Range<usize>) {
         let (op, plan) = (&self.op, self.plan);
-        let mut group = plan.group(groups.start);
-        with_scratch!(|scratch| for index in groups {
-            let rows = Tile::of(plan, &group);
-            let live = op.live(&rows);
-            let folded = op.folds() && !live.is_empty();
-            let state = match folded {
-                true => op.fold(&rows.with_cols(live.clone()), scratch),
-                false => op.empty(),
-            };
-            let finished = op.finish(&rows, state, scratch);
-            if self.stores {
-                self.store(rows, 0..plan.run.size, live, &finished, scratch, folded);
+        let (mut group, empty) = (plan.group(groups.start), self.empty());
+        Buffer::with(|scratch| {
+            for index in groups {
+                let rows = Tile::of(plan, &group);
+                let live = op.live(&rows);
+                let folded = op.folds() && !live.is_empty();
+                let finished = match folded {
+                    true => {
+                        let state = self.fold_tile(&rows.with_cols(live.clone()), scratch);
+                        self.finish(&rows, &state, scratch)
+                    }
+                    false => self.finish(&rows, &empty, scratch),
+                };
+                if self.stores {
+                    self.store(rows, 0..plan.run.size, live, &finished, scratch, folded);
+                }
+                plan.advance(&mut group, index);
             }
-            plan.advance(&mut group, index);
         })
     }
 
@@ -159,7 +147,12 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
             std::mem::take(&mut parts[span.start])
         });
 
-        let finished = self.finish(groups.clone(), &states);
+        let mut finished = Vec::with_capacity(states.len());
+        Buffer::with(|scratch| {
+            self.plan.each_group(&groups, &[0; SLOTS], |i, rows| {
+                finished.push(self.finish(&rows, &states[i], scratch));
+            })
+        });
         if self.stores {
             threads::share(threads, spans, &|spans| {
                 self.store_pieces(groups.clone(), pieces_of(spans), &finished);
@@ -186,67 +179,57 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
         let middle = parts.start + parts.len() / 2;
         let mut states = self.tree(groups, parts.start..middle, most, leaf);
         let others = self.tree(groups, middle..parts.end, most, leaf);
-        V::enable(
-            #[inline(always)]
-            || {
-                let mut group = self.plan.group(groups.start);
-                for (i, index) in groups.clone().enumerate() {
-                    let rows = Tile::of(self.plan, &group);
-                    states[i] = self.op.merge(&rows, states[i], others[i]);
-                    self.plan.advance(&mut group, index);
-                }
-            },
-        );
+        self.plan.each_group(groups, &[0; SLOTS], |i, rows| {
+            self.merge(&rows, &mut states[i], &others[i]);
+        });
         states
     }
 
     fn fold_chain(&self, groups: Range<usize>, pieces: Range<usize>) -> Vec<O::State> {
-        let (op, plan) = (&self.op, self.plan);
-        let first = plan.group(groups.start);
-        with_scratch!(|scratch| {
-            let mut states = vec![op.empty(); groups.len()];
-            for piece in pieces.filter(|_| op.folds()) {
-                let ((shift, cols), mut group) = (plan.piece(piece), first);
-                for (state, index) in states.iter_mut().zip(groups.clone()) {
-                    let segment = group.shifted(&shift);
-                    let rows = Tile::of(plan, &segment);
-                    let live = overlap(op.live(&rows), &cols);
+        let mut states = vec![self.empty(); groups.len()];
+        Buffer::with(|scratch| {
+            for piece in pieces.filter(|_| self.op.folds()) {
+                let (shift, cols) = self.plan.piece(piece);
+                self.plan.each_group(&groups, &shift, |i, rows| {
+                    let live = overlap(self.op.live(&rows), &cols);
                     if !live.is_empty() {
-                        *state = op.merge(&rows, *state, op.fold(&rows.with_cols(live), scratch));
+                        let state = self.fold_tile(&rows.with_cols(live), scratch);
+                        self.merge(&rows, &mut states[i], &state);
                     }
-                    plan.advance(&mut group, index);
-                }
+                });
             }
-            states
-        })
-    }
-
-    fn finish(&self, groups: Range<usize>, states: &[O::State]) -> Vec<O::Finished> {
-        let mut group = self.plan.group(groups.start);
-        let mut finished = Vec::with_capacity(states.len());
-        with_scratch!(|scratch| for (&state, index) in states.iter().zip(groups) {
-            finished.push(self.op.finish(&Tile::of(self.plan, &group), state, scratch));
-            self.plan.advance(&mut group, index);
         });
-        finished
+        states
     }
 
     fn store_pieces(&self, groups: Range<usize>, pieces: Range<usize>, finished: &[O::Finished]) {
-        let plan = self.plan;
-        let first = plan.group(groups.start);
-        with_scratch!(|scratch| for piece in pieces {
-            let ((shift, cols), mut group) = (plan.piece(piece), first);
-            for (finished, index) in finished.iter().zip(groups.clone()) {
-                let segment = group.shifted(&shift);
-                let rows = Tile::of(plan, &segment);
-                let live = self.op.live(&rows);
-                self.store(rows, cols.clone(), live, finished, scratch, false);
-                plan.advance(&mut group, index);
+        Buffer::with(|scratch| {
+            for piece in pieces {
+                let (shift, cols) = self.plan.piece(piece);
+                self.plan.each_group(&groups, &shift, |i, rows| {
+                    let live = self.op.live(&rows);
+                    self.store(rows, cols.clone(), live, &finished[i], scratch, false);
+                });
             }
         })
     }
 
-    #[inline(always)]
+    fn empty(&self) -> O::State {
+        enabled!(self.op.empty())
+    }
+
+    fn fold_tile(&self, tile: &Tile, scratch: &mut Scratch<V>) -> O::State {
+        enabled!(self.op.fold(tile, scratch))
+    }
+
+    fn merge(&self, rows: &Tile, state: &mut O::State, other: &O::State) {
+        enabled!(*state = self.op.merge(rows, *state, *other))
+    }
+
+    fn finish(&self, rows: &Tile, state: &O::State, scratch: &mut Scratch<V>) -> O::Finished {
+        enabled!(self.op.finish(rows, *state, scratch))
+    }
+
     fn store(
         &self,
         rows: Tile,
@@ -259,13 +242,12 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
         let live = overlap(live, &cols);
         if !live.is_empty() {
             let tile = rows.with_cols(live.clone());
-            self.op.store(&tile, finished, scratch, whole);
+            enabled!(self.op.store(&tile, finished, scratch, whole));
         }
-        if live.len() < cols.len() {
-            for dead in [cols.start..live.start, live.end..cols.end] {
-                let tile = rows.with_cols(dead);
-                tile.fill(&mut scratch[0], V::splat(self.op.outside()));
-                tile.store(&scratch[0], V::one());
+        for dead in [cols.start..live.start, live.end..cols.end] {
+            if !dead.is_empty() {
+                rows.with_cols(dead)
+                    .store_constant(self.op.outside(), &mut scratch[0]);
             }
         }
     }

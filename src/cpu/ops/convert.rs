@@ -43,7 +43,7 @@ impl<V: Vector> Op<V> for Convert {
             }
             factor = V::one();
         }
-        tile.store(x, factor);
+        tile.store(x, &factor);
     }
 }
 

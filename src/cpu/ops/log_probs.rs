@@ -5,6 +5,7 @@ use std::f64::consts::{LN_2, LOG2_E};
 use super::top_k::TopK;
 use crate::cpu::math::{Cap, in_range, underflow};
 use crate::cpu::normaliser::Normaliser;
+use crate::cpu::reduce;
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::{Buffer, TILE, Tile};
 use crate::cpu::walk::{Op, Scratch};
@@ -86,7 +87,7 @@ impl<V: Vector> Op<V> for LogProbs {
     type State = (Normaliser<V>, V);
     type Finished = ();
 
-    const MAY_CROSS: bool = false;
+    const SHARES_TILES: bool = false;
 
     #[inline(always)]
     fn empty(&self) -> Self::State {
@@ -96,18 +97,25 @@ impl<V: Vector> Op<V> for LogProbs {
     #[inline(always)]
     fn fold(&self, tile: &Tile, [z, ..]: &mut Scratch<V>) -> Self::State {
         #[inline(always)]
-        fn tilt<V: Vector>(_: usize, _: &mut V, exponent: V, power: V) -> V {
-            power * exponent.at_least(underflow())
+        fn tilt<V: Vector>(_: usize, _: &mut V, exponent: V, power: V) -> Option<V> {
+            Some(power * exponent.at_least(underflow()))
         }
 
-        tile.load(X, z);
+        let mut max = tile.load_with_max(z);
         if let Some(cap) = self.cap {
             for z in z.iter_mut() {
                 *z = cap.value(*z);
             }
+            max = reduce::max(tile, z);
         }
-        tile.pad(z, V::neg_inf());
-        Normaliser::of::<true>(tile, z, V::splat(self.unit::<V>(tile) * LOG2_E), tilt)
+        Normaliser::of::<true>(
+            tile,
+            z,
+            max,
+            V::splat(self.unit::<V>(tile) * LOG2_E),
+            [tile.ahead::<V>(X, false)],
+            tilt,
+        )
     }
 
     #[inline(always)]

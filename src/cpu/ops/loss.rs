@@ -6,10 +6,12 @@
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
-use crate::cpu::math::{self, Cap, in_range, power};
+use crate::cpu::grid::Prefetch;
+use crate::cpu::math::{Cap, in_range, power};
 use crate::cpu::memory::Operands;
-use crate::cpu::normaliser::Normaliser;
-use crate::cpu::simd::Vector;
+use crate::cpu::normaliser::{Normaliser, keep_power, keep_score, to_powers, try_store_powers};
+use crate::cpu::reduce;
+use crate::cpu::simd::{MAX_LANES, Vector, enabled};
 use crate::cpu::tile::{Buffer, Tile};
 use crate::cpu::walk::{Op, Scratch};
 use crate::job::kernels::loss::{
@@ -40,17 +42,30 @@ pub struct State<V> {
     gaps: V,
 }
 
+/// The target of each row. Its logit and bias are 0 if another shard has them.
+#[derive(Default)]
+struct Chosen {
+    cols: [Option<usize>; MAX_LANES],
+    counts: [f64; MAX_LANES],
+    weights: [f64; MAX_LANES],
+    logits: [f64; MAX_LANES],
+    biases: [f64; MAX_LANES],
+}
+
 /// What the gradient needs.
 pub struct Finished<V> {
     state: State<V>,
     /// 1, or 0 for an ignored row.
     counts: V,
+    /// Of the target's class.
+    weight: V,
     hard: V,
     /// The factors of the gradients of the cross-entropy and of the z-loss.
     of_loss: V,
     of_z_loss: V,
     /// The target's logit, with its bias.
     picked: V,
+    cols: [Option<usize>; MAX_LANES],
 }
 
 impl Loss {
@@ -79,41 +94,29 @@ impl Loss {
     }
 
     /// The class of a row that is not ignored. The op has refused any that is out of range.
-    #[inline(always)]
+    #[inline]
     fn target(&self, tile: &Tile, row: usize) -> Option<usize> {
         let id = tile.array(TARGETS).integer(tile.at(TARGETS, row, 0));
         let [first, second] = self.options.ignored;
         (id != first && id != second).then_some(id as usize)
     }
 
-    /// The column of a row's target, if it is among `cols`.
-    #[inline(always)]
-    fn target_col(&self, tile: &Tile, row: usize, cols: Range<usize>) -> Option<usize> {
-        let col = self
-            .target(tile, row)?
-            .wrapping_sub(self.options.first_class);
-        cols.contains(&col).then_some(col)
-    }
-
-    #[inline(always)]
-    fn target_weight<V: Vector>(&self, rows: &Tile) -> V {
-        if !rows.has(WEIGHTS) {
-            return V::one();
+    fn look_up(&self, rows: &Tile) -> Chosen {
+        let mut chosen = Chosen::default();
+        for row in 0..rows.rows() {
+            let Some(class) = self.target(rows, row) else {
+                continue;
+            };
+            chosen.counts[row] = 1.;
+            chosen.weights[row] = rows.get(WEIGHTS).map_or(1., |weights| weights.entry(class));
+            let col = class.wrapping_sub(self.options.first_class);
+            if col < rows.plan.run.size {
+                chosen.cols[row] = Some(col);
+                chosen.logits[row] = rows.array(X).float(rows.at(X, row, col));
+                chosen.biases[row] = rows.get(BIAS).map_or(0., |bias| bias.entry(col));
+            }
         }
-        let weight = |class| rows.array(WEIGHTS).entry(class);
-        rows.by_row(|row| self.target(rows, row).map_or(0., weight))
-    }
-
-    /// The target's logit with its bias, or 0 if another shard has it.
-    #[inline(always)]
-    fn pick<V: Vector>(&self, rows: &Tile) -> V {
-        let col = |row| self.target_col(rows, row, 0..rows.plan.run.size);
-        let logit = |row, col| rows.array(X).float(rows.at(X, row, col));
-        let logits: V = rows.by_row(|row| col(row).map_or(0., |col| logit(row, col)));
-        if !rows.has(BIAS) {
-            return logits;
-        }
-        logits + rows.by_row(|row| col(row).map_or(0., |col| rows.array(BIAS).entry(col)))
+        chosen
     }
 
     #[inline(always)]
@@ -125,38 +128,49 @@ impl Loss {
     }
 
     /// Leaves `z`, the soft weights if there are any, and the slopes of a cap if they are needed.
+    /// Gives the max of each row.
     #[inline(always)]
-    fn load<V: Vector>(&self, tile: &Tile, scratch: &mut Scratch<V>) {
-        tile.load(X, &mut scratch[0]);
-        if self.soft || self.cap.is_some() || tile.has(BIAS) {
-            V::enable(
-                #[inline(always)]
-                || self.load_options(tile, scratch),
-            );
+    fn load<V: Vector>(&self, tile: &Tile, scratch: &mut Scratch<V>) -> V {
+        if self.soft {
+            self.load_soft_weights(tile, scratch);
         }
-        tile.pad(&mut scratch[0], V::neg_inf());
+        match self.cap.is_some() || tile.has(BIAS) {
+            true => self.load_with_options(tile, scratch),
+            false => tile.load_with_max(&mut scratch[0]),
+        }
     }
 
-    #[inline(always)]
-    fn load_options<V: Vector>(&self, tile: &Tile, [z, weights, slopes, spare]: &mut Scratch<V>) {
-        if tile.has(BIAS) {
-            tile.load_table(BIAS, 0, spare);
-            for (z, &bias) in z.iter_mut().zip(spare.iter()) {
-                *z = *z + bias;
-            }
-        }
-        if let Some(cap) = self.cap {
-            if tile.has(OUT) {
-                tile.fill(slopes, V::zero());
-                for (slope, &z) in slopes.iter_mut().zip(z.iter()) {
-                    *slope = cap.slope(z);
+    fn load_with_options<V: Vector>(
+        &self,
+        tile: &Tile,
+        [z, _, slopes, spare]: &mut Scratch<V>,
+    ) -> V {
+        tile.load(X, z);
+        enabled!({
+            if tile.has(BIAS) {
+                tile.load_table(BIAS, 0, spare);
+                for (z, &bias) in z.iter_mut().zip(spare.iter()) {
+                    *z = *z + bias;
                 }
             }
-            for z in z.iter_mut() {
-                *z = cap.value(*z);
+            if let Some(cap) = self.cap {
+                if tile.has(OUT) {
+                    tile.fill(slopes, V::zero());
+                    for (slope, &z) in slopes.iter_mut().zip(z.iter()) {
+                        *slope = cap.slope(z);
+                    }
+                }
+                for z in z.iter_mut() {
+                    *z = cap.value(*z);
+                }
             }
-        }
-        if self.soft {
+            tile.pad(z, V::neg_inf());
+        });
+        reduce::max(tile, z)
+    }
+
+    fn load_soft_weights<V: Vector>(&self, tile: &Tile, [_, weights, _, spare]: &mut Scratch<V>) {
+        enabled!({
             let (confidence, share) = (V::splat(self.confidence), V::splat(self.share));
             if self.has_ids() {
                 tile.fill(weights, share);
@@ -168,7 +182,7 @@ impl Loss {
             }
             self.weigh_by_class(tile, weights, spare);
             tile.pad(weights, V::zero());
-        }
+        })
     }
 
     #[inline(always)]
@@ -186,10 +200,12 @@ impl Loss {
     fn gather<V: Vector>(&self, rows: &Tile) -> (State<V>, V) {
         let (mut state, mut picked) = (self.empty(), V::zero());
         for shard in 0..self.options.shards {
-            let first = |row| (shard * rows.plan.rows + rows.number(row)) * SUMMARY_LEN;
+            let first = rows.array(SHARDS).offset + shard * rows.plan.rows * SUMMARY_LEN;
             let mut summary = [V::zero(); SUMMARY_LEN];
             for (i, value) in summary.iter_mut().enumerate() {
-                *value = rows.by_row(|row| rows.array(SHARDS).entry(first(row) + i));
+                *value = rows
+                    .result_grid(first + i, SUMMARY_LEN)
+                    .read_one(rows.array(SHARDS));
             }
             let [max, rest, mass, gaps, logit] = summary;
             let part = State {
@@ -236,12 +252,12 @@ impl Loss {
 
     /// The gradient of the target's logit, which the formula for the others would cancel away.
     #[inline(always)]
-    fn gradient_at_target<V: Vector>(&self, rows: &Tile, row: &Finished<V>, inverse: V) -> V {
+    fn gradient_at_target<V: Vector>(&self, row: &Finished<V>, inverse: V) -> V {
         let normaliser = row.state.normaliser;
         let term = power((self.capped(row.picked) - normaliser.base()) * self.rate());
         let probability = term * inverse;
         let shortfall = (term - V::one() - normaliser.rest) * inverse;
-        let own = V::splat(self.share) * self.target_weight(rows);
+        let own = V::splat(self.share) * row.weight;
         let of_loss = row.hard * shortfall + (row.state.mass * probability - own);
         let mut gradient = row.of_loss * of_loss + row.of_z_loss * probability;
         if let Some(cap) = self.cap {
@@ -261,11 +277,59 @@ impl Loss {
         let (base, log_sum) = (normaliser.base(), normaliser.log_sum());
         tile.fill(gradient, row.of_loss * V::splat(self.confidence));
         self.weigh_by_class(tile, gradient, spare);
-        for (gradient, &z) in gradient.iter_mut().zip(z.iter()) {
-            let surprise = (base - z).mul_add(V::splat(self.unit), log_sum);
-            *gradient = z.if_eq(V::neg_inf(), V::zero(), *gradient * surprise);
+        for ((strip, z), (_, gradient)) in tile.strips(z).zip(tile.strips(gradient)) {
+            let (base, log_sum) = (tile.spread(&base, strip), tile.spread(&log_sum, strip));
+            for (gradient, &mut z) in gradient.iter_mut().zip(z) {
+                let surprise = (base - z).mul_add(V::splat(self.unit), log_sum);
+                *gradient = z.if_eq(V::neg_inf(), V::zero(), *gradient * surprise);
+            }
         }
-        tile.store(gradient, V::one());
+        tile.store(gradient, &V::one());
+    }
+
+    /// The gradient of every logit but the targets', less the scale, under any options.
+    #[inline(always)]
+    fn general_gradient<V: Vector>(
+        &self,
+        tile: &Tile,
+        row: &Finished<V>,
+        inverse: V,
+        scratch: &mut Scratch<V>,
+    ) {
+        let ([z, weights, slopes, _], normaliser) = (scratch, row.state.normaliser);
+        let (rate, soft, capped) = (self.rate(), self.soft, self.cap.is_some());
+        let by_row = [
+            normaliser.base(),
+            normaliser.rest,
+            row.hard + row.state.mass,
+            row.of_loss * inverse,
+            row.of_z_loss * inverse,
+            row.counts,
+        ];
+        let (ahead, mut i) = (tile.ahead_of_store::<V>(), 0);
+        for (strip, z) in tile.strips(z) {
+            let (mut here, mut ahead) = (by_row, ahead.strip(strip));
+            for (here, by_row) in here.iter_mut().zip(&by_row) {
+                *here = tile.spread(by_row, strip);
+            }
+            let [base, rest, mass, of_loss, of_z_loss, counts] = here;
+            for z in z {
+                ahead.next();
+                let term = power((*z - base) * rate);
+                let weight = if soft { weights[i] } else { V::zero() };
+                // In this order a confident row, whose weight and probability nearly agree, keeps
+                // its digits.
+                let excess = (mass * term - weight) - weight * rest;
+                let gradient = of_loss.mul_add(excess, of_z_loss * term);
+                let gradient = if capped {
+                    gradient * slopes[i]
+                } else {
+                    gradient
+                };
+                *z = z.if_eq(V::neg_inf(), V::zero(), counts.weigh(gradient));
+                i += 1;
+            }
+        }
     }
 }
 
@@ -280,7 +344,7 @@ impl<V: Vector> Op<V> for Loss {
 
     #[inline(always)]
     fn live(&self, rows: &Tile) -> Range<usize> {
-        let ignored = self.has_ids() && !rows.plan.across && self.target(rows, 0).is_none();
+        let ignored = self.has_ids() && rows.rows() == 1 && self.target(rows, 0).is_none();
         0..if ignored { 0 } else { rows.plan.run.size }
     }
 
@@ -293,20 +357,28 @@ impl<V: Vector> Op<V> for Loss {
         }
     }
 
+    /// Leaves what `load` does, but the powers in place of `z` if there are no soft weights.
     #[inline(always)]
     fn fold(&self, tile: &Tile, scratch: &mut Scratch<V>) -> State<V> {
-        self.load(tile, scratch);
-        let [z, weights, _, gaps] = scratch;
-        let mut state: State<V> = self.empty();
-        state.normaliser = Normaliser::exact(tile, z, self.rate());
-        if self.soft {
-            tile.fill(gaps, state.normaliser.base());
-            for (i, gap) in gaps.iter_mut().enumerate() {
-                *gap = weights[i].weigh(*gap - z[i]);
-            }
-            state.mass = tile.row_sum(math::sum(weights));
-            state.gaps = tile.row_sum(math::sum(gaps));
+        let max = self.load(tile, scratch);
+        let [z, weights, ..] = scratch;
+        let (mut state, rate, ahead): (State<V>, V, _) =
+            (self.empty(), self.rate(), tile.ahead_of_fold::<V>());
+        if !self.soft {
+            state.normaliser = Normaliser::of::<true>(tile, z, max, rate, ahead, keep_power).0;
+            return state;
         }
+        state.normaliser = Normaliser::of::<true>(tile, z, max, rate, ahead, keep_score).0;
+        [state.mass, state.gaps] = reduce::sums(
+            tile,
+            z,
+            state.normaliser.base(),
+            (),
+            #[inline(always)]
+            |i, z, base, [mass, gaps]| {
+                (*mass, *gaps) = (*mass + weights[i], *gaps + weights[i].weigh(base - *z));
+            },
+        );
         state
     }
 
@@ -327,16 +399,20 @@ impl<V: Vector> Op<V> for Loss {
         let mut row = Finished {
             state,
             counts: V::one(),
+            weight: V::zero(),
             hard: V::zero(),
+            cols: [None; MAX_LANES],
             of_loss: V::splat(self.options.grad_scale),
             of_z_loss: V::zero(),
             picked: V::zero(),
         };
         match self.options.targets {
             Targets::Ids => {
-                row.counts = rows.by_row(|row| self.target(rows, row).map_or(0., |_| 1.));
-                row.hard = V::splat(self.confidence) * self.target_weight(rows);
-                row.picked = self.pick(rows);
+                let chosen = self.look_up(rows);
+                (row.cols, row.counts) = (chosen.cols, V::from_lanes(&chosen.counts));
+                row.weight = V::from_lanes(&chosen.weights);
+                row.hard = V::splat(self.confidence) * row.weight;
+                row.picked = V::from_lanes(&chosen.logits) + V::from_lanes(&chosen.biases);
             }
             Targets::None => row.hard = V::one(),
             Targets::Probabilities => {}
@@ -373,49 +449,40 @@ impl<V: Vector> Op<V> for Loss {
 
     #[inline(always)]
     fn store(&self, tile: &Tile, row: &Finished<V>, scratch: &mut Scratch<V>, whole: bool) {
-        if !whole {
-            self.load(tile, scratch);
+        let (normaliser, plain) = (row.state.normaliser, !self.soft && self.cap.is_none());
+        let inverse = normaliser.inverse();
+        let per_power = row.of_loss.mul_add(row.hard, row.of_z_loss) * inverse;
+        // A power of 0 makes a gradient of 0 only among finite values.
+        let plain = plain && per_power.is_finite();
+        let (base, rate, scale) = (normaliser.base(), self.rate(), V::splat(self.scale));
+        let per_power = row.counts * per_power * scale;
+        let direct = plain && !whole && !tile.has(BIAS);
+        if !(direct && try_store_powers(tile, &base, &rate, &per_power)) {
+            if !(whole && (plain || self.soft)) {
+                self.load(tile, scratch);
+            }
+            if self.options.target_gradient {
+                return self.store_target_gradient(tile, row, scratch);
+            } else if !plain {
+                self.general_gradient(tile, row, inverse, scratch);
+            } else if !whole {
+                to_powers(
+                    tile,
+                    &mut scratch[0],
+                    &base,
+                    rate,
+                    tile.ahead_of_store::<V>(),
+                );
+            }
+            tile.store(&scratch[0], if plain { &per_power } else { &scale });
         }
-        if self.options.target_gradient {
-            return self.store_target_gradient(tile, row, scratch);
-        }
-        let ([z, weights, slopes, _], normaliser) = (scratch, row.state.normaliser);
-        let (base, inverse, rate) = (normaliser.base(), normaliser.inverse(), self.rate());
-        let (of_loss, of_z_loss) = (row.of_loss * inverse, row.of_z_loss * inverse);
-        let mass = row.hard + row.state.mass;
-        let per_term = of_loss.mul_add(mass, of_z_loss);
-        let (soft, capped) = (self.soft, self.cap.is_some());
 
-        if !soft && !capped && tile.all_finite(per_term) {
-            let per_term = per_term * row.counts;
-            for z in z.iter_mut() {
-                *z = power((*z - base) * rate) * per_term;
-            }
-        } else {
-            for (i, z) in z.iter_mut().enumerate() {
-                let term = power((*z - base) * rate);
-                let weight = if soft { weights[i] } else { V::zero() };
-                // In this order a confident row, whose weight and probability nearly agree, keeps
-                // its digits.
-                let excess = (mass * term - weight) - weight * normaliser.rest;
-                let gradient = of_loss.mul_add(excess, of_z_loss * term);
-                let gradient = if capped {
-                    gradient * slopes[i]
-                } else {
-                    gradient
-                };
-                *z = z.if_eq(V::neg_inf(), V::zero(), row.counts.weigh(gradient));
+        let at_target = self.gradient_at_target(row, inverse) * scale;
+        for (row, col) in row.cols[..tile.rows()].iter().enumerate() {
+            if let Some(col) = col.filter(|col| col.wrapping_sub(tile.first) < tile.cols) {
+                tile.array(OUT)
+                    .set_float(tile.at(OUT, row, col), at_target.get(row));
             }
         }
-        if self.has_ids() {
-            let at_target = self.gradient_at_target(tile, row, inverse);
-            for row in 0..tile.rows() {
-                if let Some(col) = self.target_col(tile, row, tile.first..tile.first + tile.cols) {
-                    let (vector, lane) = tile.place::<V>(row, col);
-                    z[vector].set(lane, at_target.get(row));
-                }
-            }
-        }
-        tile.store(z, V::splat(self.scale));
     }
 }

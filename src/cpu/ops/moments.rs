@@ -1,7 +1,8 @@
 //! Mean and variance, and their gradient.
 
-use crate::cpu::math::{self, BLOCK};
-use crate::cpu::simd::Vector;
+use crate::cpu::grid::Ahead;
+use crate::cpu::reduce;
+use crate::cpu::simd::{Vector, enabled};
 use crate::cpu::tile::Tile;
 use crate::cpu::walk::{Op, Scratch};
 use crate::job::Rows;
@@ -48,32 +49,37 @@ fn shrink<V: Vector>(value: V) -> V {
 }
 
 /// `Σ (x − centre)` and `Σ (x − centre)²`.
-#[inline(always)]
-fn deviations<V: Vector>(tile: &Tile, x: &mut [V], centre: V) -> (V, V) {
-    tile.pad(x, centre);
-    let (mut sum, mut squares) = (V::zero(), V::zero());
-    for block in x.chunks(BLOCK) {
-        let (mut part, mut part_squares) = (V::zero(), V::zero());
-        for &x in block {
-            let deviation = x - centre;
-            part = part + deviation;
-            part_squares = deviation.mul_add(deviation, part_squares);
-        }
-        (sum, squares) = (sum + part, squares + part_squares);
-    }
-    (tile.row_sum(sum), tile.row_sum(squares))
+fn deviations<V: Vector>(tile: &Tile, x: &mut [V], centre: &V, ahead: Ahead) -> [V; 2] {
+    enabled!({
+        tile.pad(x, *centre);
+        reduce::sums(
+            tile,
+            x,
+            *centre,
+            [ahead],
+            #[inline(always)]
+            |_, x, centre, [sum, squares]| {
+                let deviation = *x - centre;
+                (*sum, *squares) = (*sum + deviation, deviation.mul_add(deviation, *squares));
+            },
+        )
+    })
 }
 
 /// The two parts of the mean, and the squares. The first pass only finds the centre for the second.
 #[inline(always)]
 fn two_passes<V: Vector>(tile: &Tile, x: &mut [V]) -> [V; 3] {
     let share = V::one() / V::splat(tile.cols as f64);
-    let pivot = match tile.plan.across {
-        true => x[0],
-        false => V::splat(x[0].get(0)),
-    };
-    let high = deviations(tile, x, pivot).0.mul_add(share, pivot);
-    let (sum, squares) = deviations(tile, x, high);
+    let mut pivot = x[0];
+    if !tile.plan.across {
+        pivot = V::zero();
+        for (row, x) in tile.strips(x) {
+            pivot.set(row, x[0].get(0));
+        }
+    }
+    let ahead = tile.ahead::<V>(X, false);
+    let high = deviations(tile, x, &pivot, ahead)[0].mul_add(share, pivot);
+    let [sum, squares] = deviations(tile, x, &high, ahead.parked());
     let low = sum * share;
     [high, low, (squares - sum * low).at_least(V::zero())]
 }
@@ -85,7 +91,7 @@ fn mend<V: Vector>(tile: &Tile, x: &mut [V], state: State<V>) -> State<V> {
         *x = *x * small();
     }
     tile.pad(x, V::zero());
-    let sum = tile.row_sum(math::sum(x));
+    let sum = reduce::sum(tile, x);
     let [high, low, small_squares] = two_passes(tile, x);
     let to_quarters = V::splat(QUARTER) / small();
     let high = sum.if_finite(high * to_quarters, sum);
@@ -135,7 +141,7 @@ impl<V: Vector> Op<V> for Moments {
             squares,
             small_squares: shrink(squares) * small(),
         };
-        if tile.all_finite(squares) {
+        if squares.is_finite() {
             return state;
         }
         tile.load(X, spare);
@@ -179,7 +185,7 @@ impl<V: Vector> Op<V> for Moments {
             row.slope = upstream.weigh(V::splat(2. / QUARTER) / divisor);
         } else {
             let mut variance = state.squares / divisor;
-            if !rows.all_finite(state.squares) {
+            if !state.squares.is_finite() {
                 let scaled = state.small_squares / divisor / small() / small();
                 variance = state
                     .squares
@@ -196,10 +202,16 @@ impl<V: Vector> Op<V> for Moments {
         if !whole {
             tile.load(X, x);
         }
-        for x in x.iter_mut() {
-            let deviation = *x * V::splat(QUARTER) - row.high - row.low;
-            *x = row.slope.weigh(deviation) + row.offset;
+        for (strip, x) in tile.strips(x) {
+            let (high, low) = (tile.spread(&row.high, strip), tile.spread(&row.low, strip));
+            let (slope, offset) = (
+                tile.spread(&row.slope, strip),
+                tile.spread(&row.offset, strip),
+            );
+            for x in x {
+                *x = slope.weigh(*x * V::splat(QUARTER) - high - low) + offset;
+            }
         }
-        tile.store(x, V::one());
+        tile.store(x, &V::one());
     }
 }

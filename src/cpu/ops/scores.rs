@@ -6,7 +6,8 @@ use std::ops::Range;
 use crate::cpu::math::{Cap, in_range, lowest, power};
 use crate::cpu::memory::Operands;
 use crate::cpu::normaliser::Normaliser;
-use crate::cpu::simd::Vector;
+use crate::cpu::reduce;
+use crate::cpu::simd::{MAX_LANES, Vector, enabled};
 use crate::cpu::tile::{Buffer, Tile};
 use crate::job::kernels::X;
 use crate::job::kernels::softmax::{BIAS, DROP, KEEP, LENGTHS, Options, QUERY, SINKS, SLOPES};
@@ -50,7 +51,6 @@ impl Scores {
     }
 
     /// The keys that any of the rows keeps.
-    #[inline(always)]
     pub fn live(&self, rows: &Tile) -> Range<usize> {
         if !self.banded {
             return 0..rows.plan.run.size;
@@ -61,7 +61,7 @@ impl Scores {
     }
 
     /// The place of a row's query, and the keys that it keeps.
-    #[inline(always)]
+    #[inline]
     fn band(&self, tile: &Tile, row: usize) -> (i64, Range<usize>) {
         let mut length = tile.plan.run.size as i64;
         if tile.has(LENGTHS) {
@@ -74,16 +74,51 @@ impl Scores {
         (place, key(start)..key(end))
     }
 
-    #[inline(always)]
-    pub fn load<V: Vector>(&self, tile: &Tile, z: &mut Buffer<V>, spare: &mut Buffer<V>) {
-        tile.load(X, z);
-        if self.shaped || self.banded && tile.plan.across {
-            V::enable(
-                #[inline(always)]
-                || self.shape(tile, z, spare),
-            );
+    /// The place of each row's query, and the start and end of its keys, from the tile's first.
+    fn bands(&self, tile: &Tile) -> [[f64; MAX_LANES]; 3] {
+        let mut bands = [[0.; MAX_LANES]; 3];
+        for row in 0..tile.rows() {
+            let (place, keys) = self.band(tile, row);
+            for (values, key) in bands
+                .iter_mut()
+                .zip([place, keys.start as i64, keys.end as i64])
+            {
+                values[row] = (key - tile.first as i64) as f64;
+            }
         }
-        tile.pad(z, V::neg_inf());
+        bands
+    }
+
+    /// Whether the tile's scores are its input. The tile of a single row has been cut to its band.
+    #[inline(always)]
+    pub fn are_plain(&self, tile: &Tile) -> bool {
+        !self.shaped && (!self.banded || tile.rows() == 1)
+    }
+
+    /// Leaves the scores in `z`, and gives the max of each row.
+    #[inline(always)]
+    pub fn load<V: Vector>(&self, tile: &Tile, z: &mut Buffer<V>, spare: &mut Buffer<V>) -> V {
+        match self.are_plain(tile) {
+            true => tile.load_with_max(z),
+            false => self.load_with_options(tile, z, spare),
+        }
+    }
+
+    fn load_with_options<V: Vector>(
+        &self,
+        tile: &Tile,
+        z: &mut Buffer<V>,
+        spare: &mut Buffer<V>,
+    ) -> V {
+        tile.load(X, z);
+        enabled!({
+            self.shape(tile, z, spare);
+            if self.banded && tile.rows() > 1 {
+                self.drop_outside_bands(tile, z);
+            }
+            tile.pad(z, V::neg_inf());
+        });
+        reduce::max(tile, z)
     }
 
     #[inline(always)]
@@ -97,13 +132,16 @@ impl Scores {
             scale = V::one();
         }
         if tile.has(SLOPES) {
-            let slope = zero - tile.per_row(SLOPES);
-            let place: V = tile.by_row(|row| (self.band(tile, row).0 - tile.first as i64) as f64);
-            let (mut col, step) = tile.columns::<V>();
-            for z in &mut *z {
-                let sum = slope.mul_add((place - col).abs(), *z * scale);
-                *z = z.if_eq(dropped, dropped, sum.at_least(lowest()));
-                col = col + step;
+            let slopes = zero - tile.per_row(SLOPES);
+            let places = V::from_lanes(&self.bands(tile)[0]);
+            for (strip, z) in tile.strips(z) {
+                let (slope, place) = (tile.spread(&slopes, strip), tile.spread(&places, strip));
+                let (mut col, step) = tile.columns::<V>();
+                for z in z {
+                    let sum = slope.mul_add((place - col).abs(), *z * scale);
+                    *z = z.if_eq(dropped, dropped, sum.at_least(lowest()));
+                    col = col + step;
+                }
             }
             scale = V::one();
         }
@@ -126,13 +164,18 @@ impl Scores {
                 *z = flag.if_eq(zero, *z, dropped);
             }
         }
-        if self.banded && tile.plan.across {
-            let within = |key: usize| key.saturating_sub(tile.first) as f64;
-            let start: V = tile.by_row(|row| within(self.band(tile, row).1.start));
-            let end: V = tile.by_row(|row| within(self.band(tile, row).1.end));
-            for (col, z) in z.iter_mut().enumerate() {
-                let col = V::splat(col as f64);
+    }
+
+    #[inline(always)]
+    fn drop_outside_bands<V: Vector>(&self, tile: &Tile, z: &mut [V]) {
+        let [_, starts, ends] = &self.bands(tile);
+        let (starts, ends, dropped) = (V::from_lanes(starts), V::from_lanes(ends), V::neg_inf());
+        for (strip, z) in tile.strips(z) {
+            let (start, end) = (tile.spread(&starts, strip), tile.spread(&ends, strip));
+            let (mut col, step) = tile.columns::<V>();
+            for z in z {
                 *z = col.if_lt(start, dropped, col.if_lt(end, *z, dropped));
+                col = col + step;
             }
         }
     }

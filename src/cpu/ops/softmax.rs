@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::scores::{Finished, Scores};
+use crate::cpu::grid::Prefetch;
 use crate::cpu::math::power;
-use crate::cpu::normaliser::Normaliser;
+use crate::cpu::normaliser::{Normaliser, keep_power, keep_score, to_powers, try_store_powers};
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::Tile;
 use crate::cpu::walk::{Op, Scratch};
@@ -12,6 +13,11 @@ use crate::job::kernels::X;
 use crate::job::kernels::softmax::{Pass, UPSTREAM};
 
 pub struct Softmax(pub Scores);
+
+#[inline(always)]
+fn log_probability<V: Vector>(z: V, [base, unit, log_sum]: [V; 3]) -> V {
+    (z - base) * unit - log_sum
+}
 
 impl<V: Vector> Op<V> for Softmax {
     type State = Normaliser<V>;
@@ -38,16 +44,11 @@ impl<V: Vector> Op<V> for Softmax {
     /// Leaves the scores for logarithms, and otherwise their powers.
     #[inline(always)]
     fn fold(&self, tile: &Tile, [z, spare, ..]: &mut Scratch<V>) -> Self::State {
-        #[inline(always)]
-        fn keep_power<V: Vector>(_: usize, z: &mut V, _: V, power: V) -> V {
-            *z = power;
-            V::zero()
-        }
-
-        self.0.load(tile, z, spare);
+        let max = self.0.load(tile, z, spare);
+        let (rate, ahead) = (self.0.rate(), tile.ahead_of_fold::<V>());
         match self.0.options.log {
-            true => Normaliser::exact(tile, z, self.0.rate()),
-            false => Normaliser::of::<false>(tile, z, self.0.rate(), keep_power).0,
+            true => Normaliser::of::<true>(tile, z, max, rate, ahead, keep_score).0,
+            false => Normaliser::of::<false>(tile, z, max, rate, ahead, keep_power).0,
         }
     }
 
@@ -65,37 +66,53 @@ impl<V: Vector> Op<V> for Softmax {
     fn store(&self, tile: &Tile, row: &Finished<V>, [z, spare, ..]: &mut Scratch<V>, whole: bool) {
         let (scores, dropped) = (&self.0, V::neg_inf());
         let (unit, rate) = (V::splat(scores.unit), scores.rate());
-        let finite = tile.all_finite(row.inverse);
+        let finite = row.inverse.is_finite();
+        if !whole && finite && scores.are_plain(tile) {
+            let stored = match scores.options.log {
+                true => tile.try_map([row.base, unit, row.log_sum], log_probability),
+                false => try_store_powers(tile, &row.base, &rate, &row.inverse),
+            };
+            if stored {
+                return;
+            }
+        }
         if !(whole && finite) {
             scores.load(tile, z, spare);
         }
-        let mut factor = V::one();
-        if scores.options.log {
-            for z in z.iter_mut() {
-                *z = z.if_eq(dropped, dropped, (*z - row.base) * unit - row.log_sum);
-            }
-        } else if !finite {
-            for z in z.iter_mut() {
-                *z = z.if_eq(
-                    dropped,
-                    V::zero(),
-                    power((*z - row.base) * rate) * row.inverse,
-                );
-            }
-        } else {
-            factor = row.inverse;
+        if finite && !scores.options.log {
             if !whole {
-                for z in z.iter_mut() {
-                    *z = power((*z - row.base) * rate);
+                to_powers(tile, z, &row.base, rate, tile.ahead_of_store::<V>());
+            }
+            return tile.store(z, &row.inverse);
+        }
+        for (strip, z) in tile.strips(z) {
+            let base = tile.spread(&row.base, strip);
+            if scores.options.log {
+                let log_sum = tile.spread(&row.log_sum, strip);
+                for z in z {
+                    *z = z.if_eq(dropped, dropped, log_probability(*z, [base, unit, log_sum]));
+                }
+            } else {
+                let inverse = tile.spread(&row.inverse, strip);
+                for z in z {
+                    *z = z.if_eq(dropped, V::zero(), power((*z - base) * rate) * inverse);
                 }
             }
         }
-        tile.store(z, factor);
+        tile.store(z, &V::one());
     }
 }
 
 /// `dz = p · (g − Σ p · g)`, or for logarithms `g − p · Σ g`.
 pub struct Gradient(pub Scores);
+
+#[inline(always)]
+fn gradient<V: Vector>(log: bool, power: V, upstream: V, inverse: V, dot: V) -> V {
+    match log {
+        true => upstream - power * dot,
+        false => power * inverse * (upstream - dot),
+    }
+}
 
 impl<V: Vector> Op<V> for Gradient {
     /// With the sum in the formula, not yet normalised.
@@ -112,24 +129,24 @@ impl<V: Vector> Op<V> for Gradient {
         (Normaliser::empty(), V::zero())
     }
 
+    /// Leaves the powers, and the upstream gradient with 0 at dropped positions.
     #[inline(always)]
     fn fold(&self, tile: &Tile, [z, upstream, ..]: &mut Scratch<V>) -> Self::State {
-        self.0.load(tile, z, upstream);
+        let max = self.0.load(tile, z, upstream);
         tile.load(UPSTREAM, upstream);
-        let (log, upstream) = (self.0.options.log, &upstream[..]);
+        let (log, upstream) = (self.0.options.log, &mut upstream[..]);
+        let [x, out] = tile.ahead_of_fold::<V>();
         Normaliser::of::<false>(
             tile,
             z,
+            max,
             self.0.rate(),
+            [x, out, tile.ahead::<V>(UPSTREAM, false)],
             #[inline(always)]
             |i, z, _, power| {
-                let term = if log {
-                    upstream[i]
-                } else {
-                    upstream[i] * power
-                };
-                // A dropped position may hold anything upstream.
-                z.if_eq(V::neg_inf(), V::zero(), term)
+                let kept = z.if_eq(V::neg_inf(), V::zero(), upstream[i]);
+                (*z, upstream[i]) = (power, kept);
+                Some(if log { kept } else { kept * power })
             },
         )
     }
@@ -154,18 +171,29 @@ impl<V: Vector> Op<V> for Gradient {
     #[inline(always)]
     fn store(&self, tile: &Tile, finished: &Self::Finished, scratch: &mut Scratch<V>, whole: bool) {
         let (scores, (row, dot), [z, upstream, ..]) = (&self.0, finished, scratch);
-        if !whole {
+        let (rate, log) = (scores.rate(), scores.options.log);
+        // A power of 0 makes a gradient of 0 only among finite values.
+        let reuses = whole && dot.is_finite();
+        if !reuses {
             scores.load(tile, z, upstream);
             tile.load(UPSTREAM, upstream);
         }
-        let (rate, log) = (scores.rate(), scores.options.log);
-        for (z, &upstream) in z.iter_mut().zip(upstream.iter()) {
-            let term = power((*z - row.base) * rate);
-            let gradient = match log {
-                true => upstream - term * *dot,
-                false => term * row.inverse * (upstream - *dot),
-            };
-            *z = z.if_eq(V::neg_inf(), V::zero(), gradient);
+        let [x, out] = tile.ahead_of_store::<V>();
+        let ahead = [x, out, tile.ahead::<V>(UPSTREAM, false)];
+        for ((strip, z), (_, upstream)) in tile.strips(z).zip(tile.strips(upstream)) {
+            let (inverse, dot) = (tile.spread(&row.inverse, strip), tile.spread(dot, strip));
+            if reuses {
+                for (z, &mut upstream) in z.iter_mut().zip(upstream) {
+                    *z = gradient(log, *z, upstream, inverse, dot);
+                }
+            } else {
+                let (base, mut ahead) = (tile.spread(&row.base, strip), ahead.strip(strip));
+                for (z, &mut upstream) in z.iter_mut().zip(upstream) {
+                    ahead.next();
+                    let gradient = gradient(log, power((*z - base) * rate), upstream, inverse, dot);
+                    *z = z.if_eq(V::neg_inf(), V::zero(), gradient);
+                }
+            }
         }
 
         let of_input = scores.options.pass == Pass::InputGradient;
@@ -176,6 +204,6 @@ impl<V: Vector> Op<V> for Gradient {
                 *gradient = gradient.weigh(cap.slope(x));
             }
         }
-        tile.store(z, V::splat(if of_input { scores.scale } else { 1. }));
+        tile.store(z, &V::splat(if of_input { scores.scale } else { 1. }));
     }
 }

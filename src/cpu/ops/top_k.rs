@@ -5,7 +5,7 @@
 
 use std::cmp::Ordering;
 
-use crate::cpu::math;
+use crate::cpu::reduce;
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::{Buffer, Tile};
 use crate::job::kernels::X;
@@ -32,7 +32,7 @@ impl TopK {
     pub fn survey<V: Vector>(&mut self, x: &[V]) {
         if self.k > 0 {
             for block in x.chunks(BLOCK) {
-                let max = math::max(block).max_of_lanes();
+                let max = reduce::max_by_lane(block).max_of_lanes();
                 self.blocks.push((max, self.blocks.len()));
             }
         }

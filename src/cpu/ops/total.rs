@@ -1,6 +1,6 @@
 //! The sums that turn the losses of rows into one loss, and the divisors that its gradient needs.
 
-use crate::cpu::math;
+use crate::cpu::reduce;
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::Tile;
 use crate::cpu::walk::{Op, Scratch};
@@ -51,13 +51,11 @@ impl Total {
             false => tile.fill(upstream, V::one()),
         }
         let (confidence, spread) = (V::splat(1. - smoothing), V::splat(smoothing * mean_weight));
-        let (mut of_mass, mut of_upstream) = (V::zero(), V::zero());
         for (i, count) in counts.iter().enumerate() {
-            let upstream = count.weigh(upstream[i].abs());
-            of_mass = of_mass.at_least(upstream * weights[i].abs().mul_add(confidence, spread));
-            of_upstream = of_upstream.at_least(upstream);
+            upstream[i] = count.weigh(upstream[i].abs());
+            weights[i] = upstream[i] * weights[i].abs().mul_add(confidence, spread);
         }
-        [tile.row_max(of_mass), tile.row_max(of_upstream)]
+        [reduce::max(tile, weights), reduce::max(tile, upstream)]
     }
 
     fn write_factors(&self, row: &Tile, divisors: [f64; 2], [mass, upstream]: [f64; 2]) {
@@ -115,7 +113,7 @@ impl<V: Vector> Op<V> for Total {
         }
         if self.0.mean {
             state.sums[2] = counted_sum(tile, counts, weights);
-            state.sums[3] = tile.row_sum(math::sum(counts));
+            state.sums[3] = reduce::sum(tile, counts);
         }
         if let Some(headroom) = self.0.headroom {
             state.peaks = self.peaks(tile, headroom.smoothing, scratch);
@@ -154,5 +152,5 @@ fn counted_sum<V: Vector>(tile: &Tile, counts: &[V], values: &mut [V]) -> V {
     for (value, count) in values.iter_mut().zip(counts) {
         *value = count.weigh(*value);
     }
-    tile.row_sum(math::sum(values))
+    reduce::sum(tile, values)
 }

@@ -1,22 +1,40 @@
 //! What pulp lacks for f32 vectors, in plain loops that an instruction set may replace.
 
 use std::ptr::copy_nonoverlapping;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use candle_core::{DType, WithDType};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use pulp::Simd;
-use pulp::bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use pulp::bytemuck::{Pod, Zeroable};
 
 use super::MAX_LANES;
 
 pub trait Isa: Simd {
+    /// Whether `max(a, b)` is `b` when either is NaN.
+    const MAX_FAVOURS_SECOND: bool = false;
+
     fn is_present() -> bool;
 
     /// Proof that the CPU has these instructions, which `dispatch` has seen to.
     fn token() -> Self;
 
-    fn enable<R>(body: impl FnOnce() -> R) -> R;
+    #[inline(never)]
+    fn enable<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    /// As [`Vector::split`](super::Vector::split), if there are instructions for it and `scale`.
+    #[inline(always)]
+    fn split(_: Self::f32s) -> Option<[Self::f32s; 2]> {
+        None
+    }
+
+    #[inline(always)]
+    fn scale(_: Self::f32s, _whole: Self::f32s) -> Option<Self::f32s> {
+        None
+    }
 
     /// # Safety
     /// As for [`Vector::load`](super::Vector::load).
@@ -88,12 +106,9 @@ impl Isa for pulp::Scalar {
     fn token() -> Self {
         Self::new()
     }
-
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
-        body()
-    }
 }
 
+/// It is part of the baseline, so there is nothing to enable.
 #[cfg(target_arch = "aarch64")]
 impl Isa for pulp::aarch64::Neon {
     fn is_present() -> bool {
@@ -105,21 +120,25 @@ impl Isa for pulp::aarch64::Neon {
         // SAFETY: `dispatch` names this type only if it is present.
         unsafe { Self::new_unchecked() }
     }
-
-    #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
-        Self::token().vectorize(body)
-    }
 }
 
 #[inline(always)]
 pub fn lanes<R: Pod, T: Pod>(register: &R) -> &[T] {
-    cast_slice(std::slice::from_ref(register))
+    const { assert!(align_of::<R>() >= align_of::<T>()) };
+    // SAFETY: plain data of the right size and alignment. bytemuck's checks are slow to compile.
+    unsafe {
+        from_raw_parts(
+            (&raw const *register).cast(),
+            size_of::<R>() / size_of::<T>(),
+        )
+    }
 }
 
 #[inline(always)]
 pub fn lanes_mut<R: Pod, T: Pod>(register: &mut R) -> &mut [T] {
-    cast_slice_mut(std::slice::from_mut(register))
+    const { assert!(align_of::<R>() >= align_of::<T>()) };
+    // SAFETY: as above.
+    unsafe { from_raw_parts_mut((&raw mut *register).cast(), size_of::<R>() / size_of::<T>()) }
 }
 
 /// # Safety
@@ -135,7 +154,7 @@ pub unsafe fn padded<T: WithDType>(from: *const T, count: usize) -> [T; MAX_LANE
 #[inline(always)]
 pub fn zip<R: Pod, T: Pod>(a: R, b: R) -> [R; 2] {
     let mut both = [a, b];
-    let mixed: &mut [T] = cast_slice_mut(&mut both);
+    let mixed: &mut [T] = lanes_mut(&mut both);
     for i in 0..mixed.len() / 2 {
         (mixed[2 * i], mixed[2 * i + 1]) = (lanes(&a)[i], lanes(&b)[i]);
     }

@@ -32,22 +32,28 @@ pub trait Vector:
     const LANES: usize;
     const IS_F64: bool;
 
-    /// Runs `body` with the vector's instructions switched on.
+    /// Runs `body` with the vector's instructions switched on, in a function of its own.
     fn enable<R>(body: impl FnOnce() -> R) -> R;
 
     fn splat(value: f64) -> Self;
-    /// Each lane's own number.
-    fn iota() -> Self;
-    fn get(self, lane: usize) -> f64;
+    fn from_lanes(values: &[f64; MAX_LANES]) -> Self;
+    /// Every lane with the value of this one.
+    fn spread(&self, lane: usize) -> Self;
+    fn get(&self, lane: usize) -> f64;
     fn set(&mut self, lane: usize, value: f64);
 
     /// `self · factor + term`, which may be rounded once or twice.
     fn mul_add(self, factor: Self, term: Self) -> Self;
     fn abs(self) -> Self;
+    /// The larger of the two, or `self` if either is NaN.
+    fn at_least(self, floor: Self) -> Self;
     fn if_eq(self, other: Self, then: Self, otherwise: Self) -> Self;
     fn if_lt(self, other: Self, then: Self, otherwise: Self) -> Self;
-    /// Shifts the bits left by the width of the mantissa.
-    fn low_bits_to_exponent(self) -> Self;
+    /// The nearest whole number to a value that is at most 0, in a form for [`Self::scale`] alone,
+    /// and the remainder, which is finite for −inf.
+    fn split(self) -> (Self, Self);
+    /// `self · 2^whole`, which may be 0 in place of a subnormal value.
+    fn scale(self, whole: Self) -> Self;
     /// `floor(log2(self))`, of a positive and normal value.
     fn exponent(self) -> Self;
 
@@ -84,16 +90,24 @@ pub trait Vector:
         Self::splat(f64::NEG_INFINITY)
     }
 
-    /// The larger of the two, or `self` if either is NaN.
+    /// Each lane's own number.
     #[inline(always)]
-    fn at_least(self, floor: Self) -> Self {
-        self.if_lt(floor, floor, self)
+    fn iota() -> Self {
+        Self::from_lanes(&[
+            0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.,
+        ])
     }
 
     #[inline(always)]
     fn if_finite(self, then: Self, otherwise: Self) -> Self {
         let inf = Self::splat(f64::INFINITY);
         self.abs().if_lt(inf, then, otherwise)
+    }
+
+    /// Whether every lane is.
+    #[inline(always)]
+    fn is_finite(self) -> bool {
+        (self * Self::zero()).sum_of_lanes() == 0.
     }
 
     /// A product in which a weight of 0 wins over an infinity or a NaN.
@@ -117,8 +131,9 @@ pub fn dispatch(wide: DType, work: impl WithVector) {
     }
 
     #[cfg(target_arch = "x86_64")]
-    if usable::<pulp::x86::V4>() {
-        return with::<pulp::x86::V4>(wide, work);
+    if wide != DType::F64 && usable::<pulp::x86::V4>() {
+        // f64 is too rare to be worth compiling once more.
+        return work.run::<F32s<pulp::x86::V4>>();
     } else if usable::<pulp::x86::V3>() {
         return with::<pulp::x86::V3>(wide, work);
     }
@@ -143,13 +158,38 @@ thread_local! {
     pub static LANE_LIMIT: std::cell::Cell<usize> = const { std::cell::Cell::new(MAX_LANES) };
 }
 
+/// Asks for the cache line at any address, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Turns the rows of a square of `LANES` vectors into its columns.
 #[inline(always)]
-pub fn transpose<V: Vector>(square: &mut [V; MAX_LANES]) {
-    for _ in 0..V::LANES.ilog2() {
-        let before = *square;
+pub fn transpose<V: Vector>(mut square: [V; MAX_LANES]) -> [V; MAX_LANES] {
+    for _ in 0..const { V::LANES.ilog2() } {
+        let before = square;
         for i in 0..V::LANES / 2 {
             [square[2 * i], square[2 * i + 1]] = before[i].zip(before[i + V::LANES / 2]);
         }
     }
+    square
 }
+
+/// Runs an expression with the instructions of the vector `V`.
+macro_rules! enabled {
+    ($body:expr) => {
+        V::enable(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+pub(super) use enabled;

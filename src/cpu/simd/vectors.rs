@@ -5,8 +5,8 @@ use std::ops::{Add, Div, Mul, Sub};
 use candle_core::WithDType;
 use pulp::bytemuck::Zeroable;
 
-use super::Vector;
 use super::isa::{self, Isa, lanes, lanes_mut, padded};
+use super::{MAX_LANES, Vector};
 
 #[derive(Clone, Copy)]
 pub struct F32s<S: Isa>(S::f32s);
@@ -30,10 +30,34 @@ macro_rules! operators {
 operators!(F32s: Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s, Div div div_f32s);
 operators!(F64s: Add add add_f64s, Sub sub sub_f64s, Mul mul mul_f64s, Div div div_f64s);
 
+/// Without an instruction to scale by, the whole number takes the form of its power.
+macro_rules! split_on_bits {
+    ($vector:ident, $float:ident, $bits:ident) => {
+        impl<S: Isa> $vector<S> {
+            #[inline(always)]
+            fn split_on_bits(self) -> (Self, Self) {
+                let bias = f64::from($float::MAX_EXP - 1);
+                // Adding this rounds to a whole number, and leaves it biased in the low bits.
+                let rounder = Self::splat(1.5 / f64::from($float::EPSILON) + bias);
+                let value = self.at_least(Self::splat(-bias));
+                let mut whole = value + rounder;
+                let fraction = value - (whole - rounder);
+                for bits in lanes_mut::<_, $bits>(&mut whole.0) {
+                    *bits <<= $float::MANTISSA_DIGITS - 1;
+                }
+                (whole, fraction)
+            }
+        }
+    };
+}
+
+split_on_bits!(F32s, f32, u32);
+split_on_bits!(F64s, f64, u64);
+
 /// The methods that differ only in the names of pulp's.
 macro_rules! arithmetic {
     ($float:ident, $bits:ident: $splat:ident $mul_add:ident $abs:ident $equal:ident $less:ident
-     $select:ident $sum:ident $max:ident) => {
+     $select:ident $sum:ident $reduce_max:ident $max:ident) => {
         const LANES: usize = size_of::<Self>() / size_of::<$float>();
         const IS_F64: bool = size_of::<$float>() == 8;
 
@@ -48,16 +72,21 @@ macro_rules! arithmetic {
         }
 
         #[inline(always)]
-        fn iota() -> Self {
-            let mut iota = Self::zero();
-            for lane in 0..Self::LANES {
-                iota.set(lane, lane as f64);
+        fn from_lanes(values: &[f64; MAX_LANES]) -> Self {
+            let mut vector = Self::zero();
+            for (i, lane) in lanes_mut(&mut vector.0).iter_mut().enumerate() {
+                *lane = values[i] as $float;
             }
-            iota
+            vector
         }
 
         #[inline(always)]
-        fn get(self, lane: usize) -> f64 {
+        fn spread(&self, lane: usize) -> Self {
+            Self(S::token().$splat(lanes(&self.0)[lane % Self::LANES]))
+        }
+
+        #[inline(always)]
+        fn get(&self, lane: usize) -> f64 {
             lanes::<_, $float>(&self.0)[lane].into()
         }
 
@@ -77,6 +106,14 @@ macro_rules! arithmetic {
         }
 
         #[inline(always)]
+        fn at_least(self, floor: Self) -> Self {
+            match S::MAX_FAVOURS_SECOND {
+                true => Self(S::token().$max(floor.0, self.0)),
+                false => self.if_lt(floor, floor, self),
+            }
+        }
+
+        #[inline(always)]
         fn if_eq(self, other: Self, then: Self, otherwise: Self) -> Self {
             let simd = S::token();
             Self(simd.$select(simd.$equal(self.0, other.0), then.0, otherwise.0))
@@ -86,14 +123,6 @@ macro_rules! arithmetic {
         fn if_lt(self, other: Self, then: Self, otherwise: Self) -> Self {
             let simd = S::token();
             Self(simd.$select(simd.$less(self.0, other.0), then.0, otherwise.0))
-        }
-
-        #[inline(always)]
-        fn low_bits_to_exponent(mut self) -> Self {
-            for bits in lanes_mut::<_, $bits>(&mut self.0) {
-                *bits <<= $float::MANTISSA_DIGITS - 1;
-            }
-            self
         }
 
         #[inline(always)]
@@ -113,14 +142,30 @@ macro_rules! arithmetic {
 
         #[inline(always)]
         fn max_of_lanes(self) -> f64 {
-            S::token().$max(self.0).into()
+            S::token().$reduce_max(self.0).into()
         }
     };
 }
 
 impl<S: Isa> Vector for F32s<S> {
     arithmetic!(f32, u32: splat_f32s mul_add_e_f32s abs_f32s equal_f32s less_than_f32s
-        select_f32s reduce_sum_f32s reduce_max_f32s);
+        select_f32s reduce_sum_f32s reduce_max_f32s max_f32s);
+
+    #[inline(always)]
+    fn split(self) -> (Self, Self) {
+        match S::split(self.0) {
+            Some([whole, fraction]) => (Self(whole), Self(fraction)),
+            None => self.split_on_bits(),
+        }
+    }
+
+    #[inline(always)]
+    fn scale(self, whole: Self) -> Self {
+        match S::scale(self.0, whole.0) {
+            Some(scaled) => Self(scaled),
+            None => self * whole,
+        }
+    }
 
     #[inline(always)]
     fn zip(self, other: Self) -> [Self; 2] {
@@ -143,7 +188,17 @@ impl<S: Isa> Vector for F32s<S> {
 
 impl<S: Isa> Vector for F64s<S> {
     arithmetic!(f64, u64: splat_f64s mul_add_e_f64s abs_f64s equal_f64s less_than_f64s
-        select_f64s reduce_sum_f64s reduce_max_f64s);
+        select_f64s reduce_sum_f64s reduce_max_f64s max_f64s);
+
+    #[inline(always)]
+    fn split(self) -> (Self, Self) {
+        self.split_on_bits()
+    }
+
+    #[inline(always)]
+    fn scale(self, whole: Self) -> Self {
+        self * whole
+    }
 
     #[inline(always)]
     fn zip(self, other: Self) -> [Self; 2] {

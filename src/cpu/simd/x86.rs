@@ -10,6 +10,8 @@ use pulp::x86::{V3, V4};
 use super::isa::{Isa, padded, round_to_bf16};
 
 impl Isa for V4 {
+    const MAX_FAVOURS_SECOND: bool = true;
+
     fn is_present() -> bool {
         Self::is_available()
     }
@@ -22,7 +24,30 @@ impl Isa for V4 {
 
     #[inline(always)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {
-        Self::token().vectorize(body)
+        #[target_feature(
+            enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt"
+        )]
+        #[inline(never)]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `dispatch` names this type only if it is present.
+        unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn split(value: Self::f32s) -> Option<[Self::f32s; 2]> {
+        // SAFETY: the instructions are present.
+        unsafe {
+            let fraction = _mm512_reduce_ps::<_MM_FROUND_NO_EXC>(cast(value));
+            Some([cast(_mm512_sub_ps(cast(value), fraction)), cast(fraction)])
+        }
+    }
+
+    #[inline(always)]
+    fn scale(value: Self::f32s, whole: Self::f32s) -> Option<Self::f32s> {
+        // SAFETY: the instruction is present.
+        Some(cast(unsafe { _mm512_scalef_ps(cast(value), cast(whole)) }))
     }
 
     #[inline(always)]
@@ -75,6 +100,8 @@ impl Isa for V4 {
 
 /// With F16C, which pulp leaves out of this level.
 impl Isa for V3 {
+    const MAX_FAVOURS_SECOND: bool = true;
+
     fn is_present() -> bool {
         Self::is_available() && is_x86_feature_detected!("f16c")
     }
@@ -88,6 +115,7 @@ impl Isa for V3 {
     #[inline(always)]
     fn enable<R>(body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
+        #[inline(never)]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }

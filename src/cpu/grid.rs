@@ -1,0 +1,413 @@
+//! Moves elements between an operand's memory, of any dtype and strides, and vectors of the wide type.
+
+use std::mem::MaybeUninit;
+
+use candle_core::{DType, WithDType};
+use half::{bf16, f16};
+
+use super::memory::Array;
+use super::reduce::{ByStrip, RunningMax, join};
+use super::simd::{MAX_LANES, Vector, enabled, prefetch, transpose};
+
+/// Where the lanes of some strips of vectors lie in an operand, in elements. No count is 0.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub start: usize,
+    /// Whether each strip is a row. Otherwise each lane is.
+    pub along: bool,
+    pub strips: usize,
+    pub strip_stride: usize,
+    /// In each strip.
+    pub vectors: usize,
+    pub vector_stride: usize,
+    /// The lanes in use in each vector but the last of a strip, and in that one.
+    pub lanes: usize,
+    pub last_lanes: usize,
+    pub lane_stride: usize,
+}
+
+impl Grid {
+    #[inline(always)]
+    pub fn vector(start: usize, (lanes, lane_stride): (usize, usize)) -> Self {
+        Self {
+            start,
+            along: false,
+            strips: 1,
+            strip_stride: 0,
+            vectors: 1,
+            vector_stride: 0,
+            lanes,
+            last_lanes: lanes,
+            lane_stride,
+        }
+    }
+
+    /// Fills the start of `room`, and returns how much. A lane not in use may get anything.
+    pub fn read<V: Vector>(&self, array: &Array, room: &mut [MaybeUninit<V>]) -> usize {
+        self.read_any(
+            array,
+            room,
+            &mut [const { MaybeUninit::uninit() }; MAX_LANES],
+        )
+    }
+
+    #[inline(always)]
+    fn read_any<V: Vector>(
+        &self,
+        array: &Array,
+        room: &mut [MaybeUninit<V>],
+        maxima: &mut ByStrip<V>,
+    ) -> usize {
+        let room = &mut room[..self.strips * self.vectors];
+        match array.dtype {
+            _ if self.transposes() => enabled!(self.read_transposed(array, room)),
+            DType::F32 => self.read_as::<f32, V>(array, room, maxima),
+            DType::F16 => self.read_as::<f16, V>(array, room, maxima),
+            DType::BF16 => self.read_as::<bf16, V>(array, room, maxima),
+            DType::F64 => self.read_as::<f64, V>(array, room, maxima),
+            _ => self.read_as::<u8, V>(array, room, maxima),
+        }
+        room.len()
+    }
+
+    #[inline(always)]
+    pub fn read_one<V: Vector>(&self, array: &Array) -> V {
+        let mut room = [MaybeUninit::uninit()];
+        assert!(self.read(array, &mut room) == 1);
+        // SAFETY: it has just been written.
+        unsafe { room[0].assume_init() }
+    }
+
+    /// Writes each element times its row's factor.
+    pub fn write<V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
+        let vectors = &vectors[..self.strips * self.vectors];
+        match array.dtype {
+            _ if self.transposes() => enabled!(self.write_transposed(array, vectors, factors)),
+            DType::F32 => self.write_as::<f32, V>(array, vectors, factors),
+            DType::F64 if V::IS_F64 => self.write_as::<f64, V>(array, vectors, factors),
+            DType::F16 => self.write_as::<f16, V>(array, vectors, factors),
+            _ => self.write_as::<bf16, V>(array, vectors, factors),
+        }
+    }
+
+    /// Writes `map(element, the row's values)` straight to another grid of the same shape. It does
+    /// nothing, and says so, unless both are dense and of one dtype.
+    pub fn map_into<V: Vector, const N: usize>(
+        &self,
+        (from, to, target): (&Array, &Array, &Self),
+        by_row: &[V; N],
+        map: impl Fn(V, [V; N]) -> V,
+    ) -> bool {
+        let dense = self
+            .whole_vectors::<V>()
+            .filter(|_| target.lane_stride == 1 && from.dtype == to.dtype);
+        let Some(whole) = dense else { return false };
+        let job = (from, to, target, whole);
+        match from.dtype {
+            DType::F32 if !V::IS_F64 => self.map_as::<f32, V, N>(job, by_row, map),
+            DType::F16 if !V::IS_F64 => self.map_as::<f16, V, N>(job, by_row, map),
+            DType::BF16 if !V::IS_F64 => self.map_as::<bf16, V, N>(job, by_row, map),
+            _ => return false,
+        }
+        true
+    }
+
+    fn map_as<T: WithDType, V: Vector, const N: usize>(
+        &self,
+        (from, to, target, whole): (&Array, &Array, &Self, usize),
+        by_row: &[V; N],
+        map: impl Fn(V, [V; N]) -> V,
+    ) {
+        let from = from.readable::<T>(self.last()).wrapping_add(self.start);
+        let to = to.writable::<T>(target.last()).wrapping_add(target.start);
+        // SAFETY: as for reading and writing. In place, each element is read before it is written.
+        enabled!(unsafe {
+            let (grid, target) = (*self, *target);
+            for strip in 0..grid.strips {
+                let mut values = *by_row;
+                if grid.along {
+                    for n in 0..N {
+                        values[n] = by_row[n].spread(strip);
+                    }
+                }
+                let (mut from, mut to) = (
+                    from.add(strip * grid.strip_stride),
+                    to.add(strip * target.strip_stride),
+                );
+                for _ in 0..whole {
+                    prefetch(
+                        to.cast::<u8>()
+                            .wrapping_add(if grid.along { 2048 } else { 128 }),
+                    );
+                    map(V::load(from, V::LANES), values).store(to, V::LANES);
+                    (from, to) = (
+                        from.wrapping_add(grid.vector_stride),
+                        to.wrapping_add(target.vector_stride),
+                    );
+                }
+                if whole < grid.vectors {
+                    map(V::load(from, grid.last_lanes), values).store(to, grid.last_lanes);
+                }
+            }
+        })
+    }
+
+    #[inline(always)]
+    pub fn ahead(&self, array: &Array) -> Ahead {
+        Ahead {
+            address: array.address(self.start),
+            strip_stride: self.strip_stride * array.element_size,
+            vector_stride: self.vector_stride * array.element_size,
+        }
+    }
+
+    /// The furthest element.
+    #[inline(always)]
+    fn last(&self) -> usize {
+        let end = |vector, lanes| vector * self.vector_stride + (lanes - 1) * self.lane_stride;
+        let before = self
+            .vectors
+            .checked_sub(2)
+            .map_or(0, |vector| end(vector, self.lanes));
+        let in_strip = before.max(end(self.vectors - 1, self.last_lanes));
+        self.start + (self.strips - 1) * self.strip_stride + in_strip
+    }
+
+    #[inline(always)]
+    fn lanes_of(&self, vector: usize) -> usize {
+        if vector + 1 == self.vectors {
+            self.last_lanes
+        } else {
+            self.lanes
+        }
+    }
+
+    /// How many vectors at the start of each strip are dense and full, if all the others but one are.
+    fn whole_vectors<V: Vector>(&self) -> Option<usize> {
+        assert!(self.last_lanes <= self.lanes && self.lanes <= V::LANES);
+        let dense = self.lane_stride == 1 && (self.lanes == V::LANES || self.vectors == 1);
+        dense.then_some(self.vectors - usize::from(self.last_lanes < V::LANES))
+    }
+
+    /// As `read`, but gives the max of each row too, and puts −inf in the lanes past a row's end.
+    /// It does nothing unless the memory is dense.
+    pub fn read_with_max<V: Vector>(
+        &self,
+        array: &Array,
+        room: &mut [MaybeUninit<V>],
+        max: &mut V,
+    ) -> Option<usize> {
+        self.whole_vectors::<V>()?;
+        let mut by_strip = [MaybeUninit::uninit(); MAX_LANES];
+        let len = self.read_any(array, room, &mut by_strip);
+        // SAFETY: a dense read leaves the max of each strip.
+        enabled!(*max = unsafe { join::<V, true>(&by_strip, self.strips, self.along) });
+        Some(len)
+    }
+
+    fn read_as<T: WithDType, V: Vector>(
+        &self,
+        array: &Array,
+        room: &mut [MaybeUninit<V>],
+        maxima: &mut ByStrip<V>,
+    ) {
+        let first = array.readable::<T>(self.last()).wrapping_add(self.start);
+        let room = room.as_mut_ptr().cast::<V>();
+        match self.whole_vectors::<V>() {
+            // SAFETY: every lane in use lies between the first element and the last, which is
+            // there, and the room has been cut to size.
+            Some(whole) => enabled!(unsafe {
+                let (grid, whole, first, mut room) = (*self, whole, first, room);
+                let used = V::splat(if grid.along {
+                    grid.last_lanes
+                } else {
+                    V::LANES
+                } as f64);
+                for (strip, max_of_strip) in maxima[..grid.strips].iter_mut().enumerate() {
+                    let (mut from, mut max) =
+                        (first.add(strip * grid.strip_stride), RunningMax::new());
+                    for _ in 0..whole {
+                        let vector = V::load(from, V::LANES);
+                        room.write(vector);
+                        max.add(vector);
+                        (from, room) = (from.wrapping_add(grid.vector_stride), room.add(1));
+                    }
+                    if whole < grid.vectors {
+                        let vector =
+                            V::iota().if_lt(used, V::load(from, grid.last_lanes), V::neg_inf());
+                        room.write(vector);
+                        max.add(vector);
+                        room = room.add(1);
+                    }
+                    max_of_strip.write(max.get());
+                }
+            }),
+            // SAFETY: as above.
+            None => enabled!(unsafe {
+                let (grid, first, room) = (*self, first, room);
+                for strip in 0..grid.strips {
+                    for i in 0..grid.vectors {
+                        let from = first.add(strip * grid.strip_stride + i * grid.vector_stride);
+                        let vector = gather(from, grid.lanes_of(i), grid.lane_stride);
+                        room.add(strip * grid.vectors + i).write(vector);
+                    }
+                }
+            }),
+        }
+    }
+
+    fn write_as<T: WithDType, V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
+        let first = array.writable::<T>(self.last()).wrapping_add(self.start);
+        let whole = self.whole_vectors::<V>();
+        // SAFETY: as for reading, and the elements belong to this thread's tile.
+        enabled!(unsafe {
+            let (grid, whole, first) = (*self, whole, first);
+            for (strip, vectors) in vectors.chunks(grid.vectors).enumerate() {
+                let factor = if grid.along {
+                    factors.spread(strip)
+                } else {
+                    *factors
+                };
+                let mut to = first.add(strip * grid.strip_stride);
+                if let Some(whole) = whole {
+                    let (body, tail) = vectors.split_at(whole);
+                    for &vector in body {
+                        (vector * factor).store(to, V::LANES);
+                        to = to.wrapping_add(grid.vector_stride);
+                    }
+                    if let Some(&vector) = tail.first() {
+                        (vector * factor).store(to, grid.last_lanes);
+                    }
+                } else {
+                    for (i, &vector) in vectors.iter().enumerate() {
+                        scatter(vector * factor, to, grid.lanes_of(i), grid.lane_stride);
+                        to = to.wrapping_add(grid.vector_stride);
+                    }
+                }
+            }
+        })
+    }
+
+    /// Whether the memory runs the other way, for long enough to repay the shuffles.
+    fn transposes(&self) -> bool {
+        !self.along && self.lane_stride > 1 && self.vector_stride == 1 && self.vectors > 3
+    }
+
+    /// The square of `cols` vectors from the given one, with its lanes and vectors exchanged.
+    fn turned(&self, vector: usize, cols: usize) -> Self {
+        Self {
+            vectors: self.lanes,
+            vector_stride: self.lane_stride,
+            ..Self::vector(self.start + vector, (cols, 1))
+        }
+    }
+
+    #[inline(always)]
+    fn read_transposed<V: Vector>(&self, array: &Array, room: &mut [MaybeUninit<V>]) {
+        let mut rows = [MaybeUninit::new(V::zero()); MAX_LANES];
+        for (i, cols) in room.chunks_mut(V::LANES).enumerate() {
+            self.turned(i * V::LANES, cols.len()).read(array, &mut rows);
+            // SAFETY: every vector has had a value from the start.
+            let square = transpose(unsafe { rows.as_ptr().cast::<[V; MAX_LANES]>().read() });
+            for (col, &vector) in square[..V::LANES].iter().enumerate() {
+                if let Some(col) = cols.get_mut(col) {
+                    col.write(vector);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write_transposed<V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
+        for (i, cols) in vectors.chunks(V::LANES).enumerate() {
+            let mut square = [V::zero(); MAX_LANES];
+            for (col, vector) in square[..V::LANES].iter_mut().enumerate() {
+                *vector = cols[col.min(cols.len() - 1)] * *factors;
+            }
+            let turned = self.turned(i * V::LANES, cols.len());
+            turned.write(array, &transpose(square), &V::one());
+        }
+    }
+}
+
+/// # Safety
+/// The elements must be readable, and from 1 to `V::LANES`.
+#[inline(always)]
+unsafe fn gather<T: WithDType, V: Vector>(from: *const T, lanes: usize, stride: usize) -> V {
+    // SAFETY: the caller vouches for the elements.
+    unsafe {
+        match stride {
+            0 => V::load([from.read(); MAX_LANES].as_ptr(), V::LANES),
+            1 => V::load(from, lanes),
+            _ => {
+                let mut dense = [T::zero(); MAX_LANES];
+                for (lane, value) in dense[..V::LANES].iter_mut().enumerate() {
+                    *value = from.add(lane.min(lanes - 1) * stride).read();
+                }
+                V::load(dense.as_ptr(), V::LANES)
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The elements must be writable, and no more than `V::LANES`.
+#[inline(always)]
+unsafe fn scatter<T: WithDType, V: Vector>(vector: V, to: *mut T, lanes: usize, stride: usize) {
+    // SAFETY: the caller vouches for the elements.
+    unsafe {
+        if stride == 1 {
+            return vector.store(to, lanes);
+        }
+        let mut dense = [T::zero(); MAX_LANES];
+        vector.store(dense.as_mut_ptr(), V::LANES);
+        for (lane, &value) in dense[..lanes].iter().enumerate() {
+            to.add(lane * stride).write(value);
+        }
+    }
+}
+
+/// Memory to ask for, a vector at a time, while a loop computes. The passes over a tile would
+/// otherwise take turns at waiting for the memory and leaving it idle.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    address: *const u8,
+    strip_stride: usize,
+    vector_stride: usize,
+}
+
+impl Ahead {
+    /// One that stays where it is.
+    pub fn parked(mut self) -> Self {
+        (self.strip_stride, self.vector_stride) = (0, 0);
+        self
+    }
+}
+
+pub trait Prefetch: Copy {
+    fn strip(self, strip: usize) -> Self;
+    fn next(&mut self);
+}
+
+impl Prefetch for () {
+    fn strip(self, _: usize) {}
+    fn next(&mut self) {}
+}
+
+impl<const N: usize> Prefetch for [Ahead; N] {
+    #[inline(always)]
+    fn strip(mut self, strip: usize) -> Self {
+        for ahead in &mut self {
+            ahead.address = ahead.address.wrapping_add(strip * ahead.strip_stride);
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn next(&mut self) {
+        for ahead in self {
+            prefetch(ahead.address);
+            ahead.address = ahead.address.wrapping_add(ahead.vector_stride);
+        }
+    }
+}
