@@ -30,11 +30,15 @@ sanitize() {
     "$binary" "${filters[@]}" --skip memory:: --skip nccl:: >"$log" 2>&1 || verdict=FAILED
   grep -q '^test result: ok\. [1-9]' "$log" || verdict=FAILED
 
-  echo "$tool: $verdict in $SECONDS s ($log)"
-  grep -E '^test result|SUMMARY' "$log" || true
-  [[ $verdict == FAILED ]] || return 0
-  grep -E -m 16 '^=========  *[^ ]|\.\.\. FAILED$' "$log" | cut -c -200
-  return 1
+  # In one piece, since the tools end in any order.
+  local report
+  report=$(
+    echo "$tool: $verdict in $SECONDS s ($log)"
+    grep -E '^test result|SUMMARY' "$log"
+    grep -E -m 16 '^=========  *[^ ]|\.\.\. FAILED$' "$log" | grep -v SUMMARY | cut -c -200
+  ) || true
+  echo "$report"
+  [[ $verdict == clean ]]
 }
 
 pids=()
