@@ -8,8 +8,9 @@ use candle_core::{D, Result, Shape};
 use crate::backend::{ensure, error};
 
 /// Candle's `Dims` only tells its indices for a given shape. At this rank, the indices that count
-/// from the start lie far from those that count from the end.
-const PROBE_RANK: usize = 4096;
+/// from the start lie far from those that count from the end. An index just below it
+/// passes for one from the end, so it is not near a size that might be given by mistake.
+const PROBE_RANK: usize = 5903;
 static PROBE: LazyLock<Shape> = LazyLock::new(|| vec![1; PROBE_RANK].into());
 
 #[derive(Clone, Copy, Debug)]

@@ -38,6 +38,10 @@ fn of_softmax(b: &Backend) -> Result<()> {
         softmax_last_dim(&zeros(b, &[], F32)),
         &["softmax: dim", "out of range for shape []"],
     );
+    refused(
+        softmax(&xs, 4095),
+        &["softmax: ", "out of range for shape [2, 3]"],
+    );
     refused(softmax(&xs, 2), &["softmax: dim 2", "[2, 3]"]);
     refused(
         softmax(&xs, D::Minus(3)),
