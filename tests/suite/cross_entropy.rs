@@ -10,6 +10,7 @@ use crate::ops::{LossCase, LossOptions};
 
 on_every_backend!(
     reductions,
+    a_setter_replaces_its_value,
     smoothing_meets_an_ignored_row,
     weights_set_the_divisor,
     z_loss_goes_by_the_rows_kept,
@@ -38,6 +39,24 @@ fn reductions(b: &Backend) -> Result<()> {
     b.known(&[0.407606, 0., 0.169846], &|| {
         logits.t()?.apply_op2(&ids, each_row().class_dim(0))
     })
+}
+
+fn a_setter_replaces_its_value(b: &Backend) -> Result<()> {
+    let ((logits, ids), ones) = (three_rows(b)?, b.full(&[3], 1., F32)?);
+    let first = each_row()
+        .class_dim(9)
+        .ignore_index(2)
+        .label_smoothing(7.)
+        .class_weights(&ids)
+        .z_loss(NAN);
+    let op = first
+        .reduction(Reduction::Mean)
+        .class_dim(1)
+        .ignore_index(-100)
+        .label_smoothing(0.)
+        .class_weights(&ones)
+        .z_loss(0.);
+    b.known(&[0.288726], &|| logits.apply_op2(&ids, op.clone()))
 }
 
 fn smoothing_meets_an_ignored_row(b: &Backend) -> Result<()> {

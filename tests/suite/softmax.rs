@@ -43,6 +43,10 @@ fn queries_stand_at_the_end_of_the_keys(b: &Backend) -> Result<()> {
     b.known(&[0.5, 0.5, 0., THIRD, THIRD, THIRD], &|| {
         causal.forward(&cached)
     })?;
+    // With no dim for them, there is one query.
+    b.known(&[0., 0.5, 0.5], &|| {
+        causal.clone().window(1, 0).forward(&cached.get(0)?)
+    })?;
     b.known(&[0., 0., 1., 0., 0.5, 0.5], &|| causal.forward(&overlong))
 }
 

@@ -20,9 +20,12 @@ fn extreme_scales(b: &Backend) -> Result<()> {
         b.tensor(&[1, 3], &[1., 2., -INF], F32)?,
         b.full(&[1], 1., U8)?,
     );
-    for (scale, probabilities, loss) in
-        [(1e-30, [0.5, 0.5, 0.], 2f64.ln()), (1e30, [0., 1., 0.], 0.)]
-    {
+    for (scale, probabilities, loss) in [
+        (1e-300, [0.5, 0.5, 0.], 2f64.ln()),
+        (1e-30, [0.5, 0.5, 0.], 2f64.ln()),
+        (1e300, [0., 1., 0.], 0.),
+        (1e30, [0., 1., 0.], 0.),
+    ] {
         let softmax = || Softmax::new().scale(scale).forward(&xs);
         b.known(&probabilities, &softmax).context(scale)?;
         b.known(&[loss], &|| {
@@ -45,7 +48,12 @@ fn extreme_caps(b: &Backend) -> Result<()> {
     let xs = b.tensor(&[3], &[f32::MIN.into(), 0., f32::MAX.into()], F32)?;
     let capped = |cap| Softmax::new().softcap(cap);
     b.known(&[0.090031, 0.244728, 0.665241], &|| capped(1.).forward(&xs))?;
-    b.known(&[1. / 3.; 3], &|| capped(1e-20).forward(&xs))?;
+    for cap in [1e-20, 1e-300] {
+        b.known(&[1. / 3.; 3], &|| capped(cap).forward(&xs))
+            .context(cap)?;
+    }
+    let small = b.tensor(&[2], &[0., 0.], F32)?;
+    b.known(&[0.5, 0.5], &|| capped(f64::MAX).forward(&small))?;
     b.known(&[0., -0.162803, 0.], &|| {
         gradient_of(&xs, &|xs| capped(1.).forward(xs)?.get(2))
     })
@@ -60,6 +68,7 @@ fn extreme_temperatures(b: &Backend) -> Result<()> {
     for (temperature, log_probs, entropy) in [
         (1e-6, [-1e6, 0., -INF], 0.),
         (1e30, [-ln_2, -ln_2, -INF], ln_2),
+        (INF, [-ln_2, -ln_2, -INF], ln_2),
     ] {
         let each = b.full(&[1], temperature, F32)?;
         for op in [

@@ -45,6 +45,8 @@ fn no_gradient_stops_silently(b: &Backend) -> Result<()> {
     b.known(&[-0.5, 0.5], &|| {
         gradient_of(&xs, &|xs| Ok(moments(xs, 0)?.1))
     })?;
+    let own_guess = |xs: &Tensor| cross_entropy(xs, &xs.argmax(0)?);
+    b.known(&[0.268941, -0.268941], &|| gradient_of(&xs, &own_guess))?;
     // One tensor as both arguments, and a `u8` mask that descends from a variable.
     b.known(&[0.209987, -0.209987], &|| {
         gradient_of(&xs, &|xs| masked_softmax(xs, xs)?.get(0))
