@@ -152,15 +152,6 @@ impl Grid {
         })
     }
 
-    #[inline(always)]
-    pub fn ahead(&self, array: &Array) -> Ahead {
-        Ahead {
-            address: array.address(self.start),
-            strip_stride: self.strip_stride * array.element_size,
-            vector_stride: self.vector_stride * array.element_size,
-        }
-    }
-
     /// The furthest element.
     #[inline(always)]
     fn last(&self) -> usize {
@@ -363,51 +354,6 @@ unsafe fn scatter<T: WithDType, V: Vector>(vector: V, to: *mut T, lanes: usize, 
         vector.store(dense.as_mut_ptr(), V::LANES);
         for (lane, &value) in dense[..lanes].iter().enumerate() {
             to.add(lane * stride).write(value);
-        }
-    }
-}
-
-/// Memory to ask for, a vector at a time, while a loop computes. The passes over a tile would
-/// otherwise take turns at waiting for the memory and leaving it idle.
-#[derive(Clone, Copy)]
-pub struct Ahead {
-    address: *const u8,
-    strip_stride: usize,
-    vector_stride: usize,
-}
-
-impl Ahead {
-    /// One that stays where it is.
-    pub fn parked(mut self) -> Self {
-        (self.strip_stride, self.vector_stride) = (0, 0);
-        self
-    }
-}
-
-pub trait Prefetch: Copy {
-    fn strip(self, strip: usize) -> Self;
-    fn next(&mut self);
-}
-
-impl Prefetch for () {
-    fn strip(self, _: usize) {}
-    fn next(&mut self) {}
-}
-
-impl<const N: usize> Prefetch for [Ahead; N] {
-    #[inline(always)]
-    fn strip(mut self, strip: usize) -> Self {
-        for ahead in &mut self {
-            ahead.address = ahead.address.wrapping_add(strip * ahead.strip_stride);
-        }
-        self
-    }
-
-    #[inline(always)]
-    fn next(&mut self) {
-        for ahead in self {
-            prefetch(ahead.address);
-            ahead.address = ahead.address.wrapping_add(ahead.vector_stride);
         }
     }
 }

@@ -146,7 +146,7 @@ impl Array {
         self.float(self.offset + index * self.step)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn float(&self, at: usize) -> f64 {
         match self.dtype {
             DType::F32 => self.element::<f32>(at).into(),
@@ -163,6 +163,33 @@ impl Array {
             DType::I64 => self.element(at),
             DType::I32 => self.element::<i32>(at).into(),
             _ => self.element::<u8>(at).into(),
+        }
+    }
+
+    /// Reads evenly spaced integers, with one look at the dtype.
+    pub fn integers(&self, start: usize, stride: usize, into: &mut [i64]) {
+        match self.dtype {
+            DType::U32 => self.gather::<u32, _>(into, |i| start + i * stride),
+            DType::I64 => self.gather::<i64, _>(into, |i| start + i * stride),
+            DType::I32 => self.gather::<i32, _>(into, |i| start + i * stride),
+            _ => self.gather::<u8, _>(into, |i| start + i * stride),
+        }
+    }
+
+    #[inline]
+    pub fn floats(&self, into: &mut [f64], at: impl Fn(usize) -> usize) {
+        match self.dtype {
+            DType::F32 => self.gather::<f32, _>(into, at),
+            DType::F64 => self.gather::<f64, _>(into, at),
+            DType::F16 => self.gather::<f16, _>(into, at),
+            _ => self.gather::<bf16, _>(into, at),
+        }
+    }
+
+    #[inline(always)]
+    fn gather<T: WithDType + Into<U>, U>(self, into: &mut [U], at: impl Fn(usize) -> usize) {
+        for (i, value) in into.iter_mut().enumerate() {
+            *value = self.element::<T>(at(i)).into();
         }
     }
 

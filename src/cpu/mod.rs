@@ -10,6 +10,7 @@ mod memory;
 mod normaliser;
 mod ops;
 mod plan;
+mod prefetch;
 mod reduce;
 mod simd;
 #[cfg(test)]

@@ -3,8 +3,8 @@
 //! Leaving the max's own term out is what lets a confident row keep its digits. A row with nothing
 //! in it has max −inf and rest −1, and a NaN or +inf makes rest NaN.
 
-use super::grid::Prefetch;
 use super::math::{ln_1p_parts, power, underflow};
+use super::prefetch::Prefetch;
 use super::reduce;
 use super::simd::Vector;
 use super::tile::Tile;

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::memory::Operands;
-use super::tile::{TILE, Tile};
+use super::tile::{LONG_TILE, TILE, Tile};
 use crate::job::kernels::X;
 use crate::job::{Axis, Rows, SLOTS};
 
-/// Rows up to this wide are too short to repay the reductions across lanes.
-const SHORT_ROW: usize = 4;
 /// The columns in a piece of a long row across lanes: each is a stream for the prefetcher to follow.
 const STREAMS: usize = 64;
+/// The elements whose input and output fit the second-level cache together.
+const CACHED: usize = 1 << 16;
 
 pub struct Plan<'a> {
     pub operands: &'a Operands<'a>,
@@ -26,6 +26,8 @@ pub struct Plan<'a> {
     pub groups: usize,
     piece_cols: usize,
     pub pieces: usize,
+    /// Whether the output of a group, if fetched during the fold, is still in the cache for the store.
+    pub stays_cached: bool,
 }
 
 /// A dim that tells rows apart, with its stride in the numbering of the rows.
@@ -70,17 +72,17 @@ impl<'a> Plan<'a> {
         };
 
         let across = crossed.is_some();
+        let vectors = run.size.div_ceil(lanes).max(1);
         let (group_rows, piece_cols) = match across {
             true if run.size <= TILE => (lanes, TILE),
             true => (lanes, STREAMS),
-            false if !may_share => (1, TILE * lanes),
-            false => (
-                (TILE / run.size.div_ceil(lanes).max(1)).clamp(1, lanes),
-                TILE * lanes,
-            ),
+            false if vectors > LONG_TILE => (1, TILE * lanes),
+            false if may_share => ((TILE / vectors).clamp(1, lanes), LONG_TILE * lanes),
+            false => (1, LONG_TILE * lanes),
         };
         let lines = count / neighbours.axis.size;
         let segment_count: usize = segments.iter().map(|axis| axis.size).product();
+        let pieces = segment_count * run.size.div_ceil(piece_cols);
         Self {
             operands,
             across,
@@ -92,7 +94,8 @@ impl<'a> Plan<'a> {
             group_rows,
             groups: lines * neighbours.axis.size.div_ceil(group_rows),
             piece_cols,
-            pieces: segment_count * run.size.div_ceil(piece_cols),
+            pieces,
+            stays_cached: pieces == 1 || !across && group_rows * segment_count * run.size <= CACHED,
         }
     }
 
@@ -144,14 +147,16 @@ impl<'a> Plan<'a> {
         &self,
         groups: &Range<usize>,
         shift: &[usize; SLOTS],
-        mut visit: impl FnMut(usize, Tile),
+        mut visit: impl FnMut(usize, &mut Tile),
     ) {
         let mut group = self.group(groups.start);
         for index in groups.clone() {
             let mut segment = group;
             add(&mut segment.offsets, shift, 1);
-            visit(index - groups.start, Tile::of(self, &segment));
-            self.advance(&mut group, index);
+            visit(index - groups.start, &mut Tile::of(self, &segment));
+            if index + 1 < groups.end {
+                self.advance(&mut group, index);
+            }
         }
     }
 
@@ -183,11 +188,11 @@ fn add(offsets: &mut [usize; SLOTS], strides: &[usize; SLOTS], steps: usize) {
     }
 }
 
-/// The dim to lay across the lanes, if rows are closer together than columns, or short.
+/// The dim to lay across the lanes, if rows are closer together than columns, or fit one vector.
 fn dim_to_cross(outer: &[Dim], run: Axis, lanes: usize) -> Option<usize> {
     let fills = |dim: &Dim, least: usize| lanes > 1 && dim.axis.size >= least;
     let dense = |dim: &Dim| run.strides[X] != 1 && dim.axis.strides[X] == 1 && fills(dim, 3);
-    let short = |dim: &Dim| run.size <= SHORT_ROW && fills(dim, lanes / 2);
+    let short = |dim: &Dim| run.size <= lanes && fills(dim, lanes / 2);
     let first = |test: &dyn Fn(&Dim) -> bool| outer.iter().position(test);
     first(&|dim| dense(dim) && fills(dim, lanes / 2))
         .or_else(|| first(&short))

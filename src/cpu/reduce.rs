@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::grid::Prefetch;
+use super::prefetch::Prefetch;
 use super::simd::{MAX_LANES, Vector, enabled};
 use super::tile::Tile;
 

@@ -9,19 +9,22 @@ use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut, Range};
 use std::slice::ChunksMut;
 
-use super::grid::{Ahead, Grid};
+use super::grid::Grid;
 use super::memory::Array;
 use super::plan::{Group, Plan};
+use super::prefetch::Ahead;
 use super::reduce;
 use super::simd::{Vector, enabled};
 use crate::job::kernels::{OUT, X};
 
-/// The most vectors in a tile. Two tiles fit the first-level cache.
+/// The vectors in a usual tile. Two such fit the first-level cache.
 pub const TILE: usize = 256;
+/// The most vectors in a tile, to spare a row that is not much longer a second read.
+pub const LONG_TILE: usize = 512;
 
 /// Room on the stack for the vectors of a tile.
 pub struct Buffer<V> {
-    vectors: [MaybeUninit<V>; TILE],
+    vectors: [MaybeUninit<V>; LONG_TILE],
     len: usize,
 }
 
@@ -80,8 +83,12 @@ impl<'a> Tile<'a> {
     }
 
     #[inline(always)]
-    pub fn with_cols(mut self, cols: Range<usize>) -> Self {
+    pub fn set_cols(&mut self, cols: Range<usize>) {
         (self.first, self.cols) = (cols.start, cols.len());
+    }
+
+    pub fn with_cols(mut self, cols: Range<usize>) -> Self {
+        self.set_cols(cols);
         self
     }
 
@@ -279,14 +286,14 @@ impl<'a> Tile<'a> {
             false if plan.pieces > 1 => plan.piece_stride(slot),
             false => plan.group_rows * grid.strip_stride,
         };
-        grid.ahead(self.array(slot))
+        Ahead::new(self.array(slot), &grid)
     }
 
     /// The next input, and the output if it is about to be written.
     #[inline(always)]
     pub fn ahead_of_fold<V: Vector>(&self) -> [Ahead; 2] {
         let x = self.ahead::<V>(X, false);
-        match self.has(OUT) && self.plan.pieces == 1 {
+        match self.has(OUT) && self.plan.stays_cached {
             true => [x, self.ahead::<V>(OUT, true)],
             false => [x, x.parked()],
         }

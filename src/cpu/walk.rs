@@ -110,18 +110,16 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
         let (mut group, empty) = (plan.group(groups.start), self.empty());
         Buffer::with(|scratch| {
             for index in groups {
-                let rows = Tile::of(plan, &group);
-                let live = op.live(&rows);
+                let tile = &mut Tile::of(plan, &group);
+                let live = op.live(tile);
                 let folded = op.folds() && !live.is_empty();
+                tile.set_cols(live.clone());
                 let finished = match folded {
-                    true => {
-                        let state = self.fold_tile(&rows.with_cols(live.clone()), scratch);
-                        self.finish(&rows, &state, scratch)
-                    }
-                    false => self.finish(&rows, &empty, scratch),
+                    true => self.finish(tile, &self.fold_tile(tile, scratch), scratch),
+                    false => self.finish(tile, &empty, scratch),
                 };
                 if self.stores {
-                    self.store(rows, 0..plan.run.size, live, &finished, scratch, folded);
+                    self.store(tile, 0..plan.run.size, live, &finished, scratch, folded);
                 }
                 plan.advance(&mut group, index);
             }
@@ -150,7 +148,7 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
         let mut finished = Vec::with_capacity(states.len());
         Buffer::with(|scratch| {
             self.plan.each_group(&groups, &[0; SLOTS], |i, rows| {
-                finished.push(self.finish(&rows, &states[i], scratch));
+                finished.push(self.finish(rows, &states[i], scratch));
             })
         });
         if self.stores {
@@ -180,7 +178,7 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
         let mut states = self.tree(groups, parts.start..middle, most, leaf);
         let others = self.tree(groups, middle..parts.end, most, leaf);
         self.plan.each_group(groups, &[0; SLOTS], |i, rows| {
-            self.merge(&rows, &mut states[i], &others[i]);
+            self.merge(rows, &mut states[i], &others[i]);
         });
         states
     }
@@ -191,10 +189,10 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
             for piece in pieces.filter(|_| self.op.folds()) {
                 let (shift, cols) = self.plan.piece(piece);
                 self.plan.each_group(&groups, &shift, |i, rows| {
-                    let live = overlap(self.op.live(&rows), &cols);
+                    let live = overlap(self.op.live(rows), &cols);
                     if !live.is_empty() {
-                        let state = self.fold_tile(&rows.with_cols(live), scratch);
-                        self.merge(&rows, &mut states[i], &state);
+                        rows.set_cols(live);
+                        self.merge(rows, &mut states[i], &self.fold_tile(rows, scratch));
                     }
                 });
             }
@@ -207,7 +205,7 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
             for piece in pieces {
                 let (shift, cols) = self.plan.piece(piece);
                 self.plan.each_group(&groups, &shift, |i, rows| {
-                    let live = self.op.live(&rows);
+                    let live = self.op.live(rows);
                     self.store(rows, cols.clone(), live, &finished[i], scratch, false);
                 });
             }
@@ -230,9 +228,10 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
         enabled!(self.op.finish(rows, *state, scratch))
     }
 
+    #[inline(always)]
     fn store(
         &self,
-        rows: Tile,
+        tile: &mut Tile,
         cols: Range<usize>,
         live: Range<usize>,
         finished: &O::Finished,
@@ -241,13 +240,13 @@ impl<V: Vector, O: Op<V>> Walk<'_, V, O> {
     ) {
         let live = overlap(live, &cols);
         if !live.is_empty() {
-            let tile = rows.with_cols(live.clone());
-            enabled!(self.op.store(&tile, finished, scratch, whole));
+            tile.set_cols(live.clone());
+            enabled!(self.op.store(tile, finished, scratch, whole));
         }
         for dead in [cols.start..live.start, live.end..cols.end] {
             if !dead.is_empty() {
-                rows.with_cols(dead)
-                    .store_constant(self.op.outside(), &mut scratch[0]);
+                tile.set_cols(dead);
+                tile.store_constant(self.op.outside(), &mut scratch[0]);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Mean and variance, and their gradient.
 
-use crate::cpu::grid::Ahead;
+use crate::cpu::prefetch::Ahead;
 use crate::cpu::reduce;
 use crate::cpu::simd::{Vector, enabled};
 use crate::cpu::tile::Tile;

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::scores::{Finished, Scores};
-use crate::cpu::grid::Prefetch;
 use crate::cpu::math::power;
 use crate::cpu::normaliser::{Normaliser, keep_power, keep_score, to_powers, try_store_powers};
+use crate::cpu::prefetch::Prefetch;
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::Tile;
 use crate::cpu::walk::{Op, Scratch};

@@ -25,15 +25,24 @@ impl Total {
     fn look_up<V: Vector>(&self, tile: &Tile, counts: &mut [V], weights: &mut [V]) {
         let (ids, [first, second]) = (tile.array(TARGETS), self.0.ignored);
         let weighted = if tile.has(WEIGHTS) { self.0.classes } else { 0 };
+        const CHUNK: usize = 64;
+        let mut room = [0; CHUNK];
         for row in 0..tile.rows() {
-            for col in tile.first..tile.first + tile.cols {
-                let id = ids.integer(tile.at(TARGETS, row, col));
-                if id == first || id == second {
-                    let (vector, lane) = tile.place::<V>(row, col);
-                    counts[vector].set(lane, 0.);
-                } else if (id as u64) < weighted as u64 {
-                    let (vector, lane) = tile.place::<V>(row, col);
-                    weights[vector].set(lane, tile.array(WEIGHTS).entry(id as usize));
+            for start in (tile.first..tile.first + tile.cols).step_by(CHUNK) {
+                let chunk = &mut room[..(tile.first + tile.cols - start).min(CHUNK)];
+                ids.integers(
+                    tile.at(TARGETS, row, start),
+                    tile.plan.run.strides[TARGETS],
+                    chunk,
+                );
+                for (col, &id) in (start..).zip(&*chunk) {
+                    if id == first || id == second {
+                        let (vector, lane) = tile.place::<V>(row, col);
+                        counts[vector].set(lane, 0.);
+                    } else if (id as u64) < weighted as u64 {
+                        let (vector, lane) = tile.place::<V>(row, col);
+                        weights[vector].set(lane, tile.array(WEIGHTS).entry(id as usize));
+                    }
                 }
             }
         }

@@ -3,13 +3,15 @@
 //! A row's loss is `−hard · lp[target] − Σ soft[c] · lp[c]`, where the soft weights come from
 //! smoothing or from probabilities.
 
+mod chosen;
+mod gradient;
+
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
-use crate::cpu::grid::Prefetch;
-use crate::cpu::math::{Cap, in_range, power};
+use crate::cpu::math::{Cap, in_range};
 use crate::cpu::memory::Operands;
-use crate::cpu::normaliser::{Normaliser, keep_power, keep_score, to_powers, try_store_powers};
+use crate::cpu::normaliser::{Normaliser, keep_power, keep_score};
 use crate::cpu::reduce;
 use crate::cpu::simd::{MAX_LANES, Vector, enabled};
 use crate::cpu::tile::{Buffer, Tile};
@@ -20,6 +22,7 @@ use crate::job::kernels::loss::{
 };
 use crate::job::kernels::total::factor;
 use crate::job::kernels::{OUT, X};
+use chosen::Chosen;
 
 pub struct Loss {
     options: Options,
@@ -42,16 +45,6 @@ pub struct State<V> {
     gaps: V,
 }
 
-/// The target of each row. Its logit and bias are 0 if another shard has them.
-#[derive(Default)]
-struct Chosen {
-    cols: [Option<usize>; MAX_LANES],
-    counts: [f64; MAX_LANES],
-    weights: [f64; MAX_LANES],
-    logits: [f64; MAX_LANES],
-    biases: [f64; MAX_LANES],
-}
-
 /// What the gradient needs.
 pub struct Finished<V> {
     state: State<V>,
@@ -65,7 +58,8 @@ pub struct Finished<V> {
     of_z_loss: V,
     /// The target's logit, with its bias.
     picked: V,
-    cols: [Option<usize>; MAX_LANES],
+    /// The target's column, if it is below the row's width.
+    cols: [usize; MAX_LANES],
 }
 
 impl Loss {
@@ -91,32 +85,6 @@ impl Loss {
     #[inline(always)]
     fn has_ids(&self) -> bool {
         self.options.targets == Targets::Ids
-    }
-
-    /// The class of a row that is not ignored. The op has refused any that is out of range.
-    #[inline]
-    fn target(&self, tile: &Tile, row: usize) -> Option<usize> {
-        let id = tile.array(TARGETS).integer(tile.at(TARGETS, row, 0));
-        let [first, second] = self.options.ignored;
-        (id != first && id != second).then_some(id as usize)
-    }
-
-    fn look_up(&self, rows: &Tile) -> Chosen {
-        let mut chosen = Chosen::default();
-        for row in 0..rows.rows() {
-            let Some(class) = self.target(rows, row) else {
-                continue;
-            };
-            chosen.counts[row] = 1.;
-            chosen.weights[row] = rows.get(WEIGHTS).map_or(1., |weights| weights.entry(class));
-            let col = class.wrapping_sub(self.options.first_class);
-            if col < rows.plan.run.size {
-                chosen.cols[row] = Some(col);
-                chosen.logits[row] = rows.array(X).float(rows.at(X, row, col));
-                chosen.biases[row] = rows.get(BIAS).map_or(0., |bias| bias.entry(col));
-            }
-        }
-        chosen
     }
 
     #[inline(always)]
@@ -249,88 +217,6 @@ impl Loss {
             },
         );
     }
-
-    /// The gradient of the target's logit, which the formula for the others would cancel away.
-    #[inline(always)]
-    fn gradient_at_target<V: Vector>(&self, row: &Finished<V>, inverse: V) -> V {
-        let normaliser = row.state.normaliser;
-        let term = power((self.capped(row.picked) - normaliser.base()) * self.rate());
-        let probability = term * inverse;
-        let shortfall = (term - V::one() - normaliser.rest) * inverse;
-        let own = V::splat(self.share) * row.weight;
-        let of_loss = row.hard * shortfall + (row.state.mass * probability - own);
-        let mut gradient = row.of_loss * of_loss + row.of_z_loss * probability;
-        if let Some(cap) = self.cap {
-            gradient = gradient * cap.slope(row.picked);
-        }
-        row.picked.if_eq(V::neg_inf(), V::zero(), gradient)
-    }
-
-    #[inline(always)]
-    fn store_target_gradient<V: Vector>(
-        &self,
-        tile: &Tile,
-        row: &Finished<V>,
-        scratch: &mut Scratch<V>,
-    ) {
-        let ([z, gradient, _, spare], normaliser) = (scratch, row.state.normaliser);
-        let (base, log_sum) = (normaliser.base(), normaliser.log_sum());
-        tile.fill(gradient, row.of_loss * V::splat(self.confidence));
-        self.weigh_by_class(tile, gradient, spare);
-        for ((strip, z), (_, gradient)) in tile.strips(z).zip(tile.strips(gradient)) {
-            let (base, log_sum) = (tile.spread(&base, strip), tile.spread(&log_sum, strip));
-            for (gradient, &mut z) in gradient.iter_mut().zip(z) {
-                let surprise = (base - z).mul_add(V::splat(self.unit), log_sum);
-                *gradient = z.if_eq(V::neg_inf(), V::zero(), *gradient * surprise);
-            }
-        }
-        tile.store(gradient, &V::one());
-    }
-
-    /// The gradient of every logit but the targets', less the scale, under any options.
-    #[inline(always)]
-    fn general_gradient<V: Vector>(
-        &self,
-        tile: &Tile,
-        row: &Finished<V>,
-        inverse: V,
-        scratch: &mut Scratch<V>,
-    ) {
-        let ([z, weights, slopes, _], normaliser) = (scratch, row.state.normaliser);
-        let (rate, soft, capped) = (self.rate(), self.soft, self.cap.is_some());
-        let by_row = [
-            normaliser.base(),
-            normaliser.rest,
-            row.hard + row.state.mass,
-            row.of_loss * inverse,
-            row.of_z_loss * inverse,
-            row.counts,
-        ];
-        let (ahead, mut i) = (tile.ahead_of_store::<V>(), 0);
-        for (strip, z) in tile.strips(z) {
-            let (mut here, mut ahead) = (by_row, ahead.strip(strip));
-            for (here, by_row) in here.iter_mut().zip(&by_row) {
-                *here = tile.spread(by_row, strip);
-            }
-            let [base, rest, mass, of_loss, of_z_loss, counts] = here;
-            for z in z {
-                ahead.next();
-                let term = power((*z - base) * rate);
-                let weight = if soft { weights[i] } else { V::zero() };
-                // In this order a confident row, whose weight and probability nearly agree, keeps
-                // its digits.
-                let excess = (mass * term - weight) - weight * rest;
-                let gradient = of_loss.mul_add(excess, of_z_loss * term);
-                let gradient = if capped {
-                    gradient * slopes[i]
-                } else {
-                    gradient
-                };
-                *z = z.if_eq(V::neg_inf(), V::zero(), counts.weigh(gradient));
-                i += 1;
-            }
-        }
-    }
 }
 
 impl<V: Vector> Op<V> for Loss {
@@ -344,7 +230,10 @@ impl<V: Vector> Op<V> for Loss {
 
     #[inline(always)]
     fn live(&self, rows: &Tile) -> Range<usize> {
-        let ignored = self.has_ids() && rows.rows() == 1 && self.target(rows, 0).is_none();
+        let ignored = self.has_ids() && rows.rows() == 1 && {
+            let id = rows.array(TARGETS).integer(rows.at(TARGETS, 0, 0));
+            self.options.ignored.contains(&id)
+        };
         0..if ignored { 0 } else { rows.plan.run.size }
     }
 
@@ -401,18 +290,16 @@ impl<V: Vector> Op<V> for Loss {
             counts: V::one(),
             weight: V::zero(),
             hard: V::zero(),
-            cols: [None; MAX_LANES],
+            cols: [usize::MAX; MAX_LANES],
             of_loss: V::splat(self.options.grad_scale),
             of_z_loss: V::zero(),
             picked: V::zero(),
         };
         match self.options.targets {
             Targets::Ids => {
-                let chosen = self.look_up(rows);
-                (row.cols, row.counts) = (chosen.cols, V::from_lanes(&chosen.counts));
-                row.weight = V::from_lanes(&chosen.weights);
+                let chosen = Chosen::<V>::look_up(rows, &self.options, &mut row.cols);
+                (row.counts, row.weight, row.picked) = (chosen.counts, chosen.weight, chosen.logit);
                 row.hard = V::splat(self.confidence) * row.weight;
-                row.picked = V::from_lanes(&chosen.logits) + V::from_lanes(&chosen.biases);
             }
             Targets::None => row.hard = V::one(),
             Targets::Probabilities => {}
@@ -449,40 +336,6 @@ impl<V: Vector> Op<V> for Loss {
 
     #[inline(always)]
     fn store(&self, tile: &Tile, row: &Finished<V>, scratch: &mut Scratch<V>, whole: bool) {
-        let (normaliser, plain) = (row.state.normaliser, !self.soft && self.cap.is_none());
-        let inverse = normaliser.inverse();
-        let per_power = row.of_loss.mul_add(row.hard, row.of_z_loss) * inverse;
-        // A power of 0 makes a gradient of 0 only among finite values.
-        let plain = plain && per_power.is_finite();
-        let (base, rate, scale) = (normaliser.base(), self.rate(), V::splat(self.scale));
-        let per_power = row.counts * per_power * scale;
-        let direct = plain && !whole && !tile.has(BIAS);
-        if !(direct && try_store_powers(tile, &base, &rate, &per_power)) {
-            if !(whole && (plain || self.soft)) {
-                self.load(tile, scratch);
-            }
-            if self.options.target_gradient {
-                return self.store_target_gradient(tile, row, scratch);
-            } else if !plain {
-                self.general_gradient(tile, row, inverse, scratch);
-            } else if !whole {
-                to_powers(
-                    tile,
-                    &mut scratch[0],
-                    &base,
-                    rate,
-                    tile.ahead_of_store::<V>(),
-                );
-            }
-            tile.store(&scratch[0], if plain { &per_power } else { &scale });
-        }
-
-        let at_target = self.gradient_at_target(row, inverse) * scale;
-        for (row, col) in row.cols[..tile.rows()].iter().enumerate() {
-            if let Some(col) = col.filter(|col| col.wrapping_sub(tile.first) < tile.cols) {
-                tile.array(OUT)
-                    .set_float(tile.at(OUT, row, col), at_target.get(row));
-            }
-        }
+        self.store_gradient(tile, row, scratch, whole);
     }
 }
