@@ -107,6 +107,7 @@ impl Grid {
             DType::F32 if !V::IS_F64 => self.map_as::<f32, V, N>(job, by_row, map),
             DType::F16 if !V::IS_F64 => self.map_as::<f16, V, N>(job, by_row, map),
             DType::BF16 if !V::IS_F64 => self.map_as::<bf16, V, N>(job, by_row, map),
+            DType::F64 if V::IS_F64 => self.map_as::<f64, V, N>(job, by_row, map),
             _ => return false,
         }
         true
@@ -123,6 +124,8 @@ impl Grid {
         // SAFETY: as for reading and writing. In place, each element is read before it is written.
         enabled!(unsafe {
             let (grid, target) = (*self, *target);
+            // In bytes: further along the row, or in the next group but one.
+            let lead = if grid.along { 2048 } else { 128 };
             for strip in 0..grid.strips {
                 let mut values = *by_row;
                 if grid.along {
@@ -135,10 +138,7 @@ impl Grid {
                     to.add(strip * target.strip_stride),
                 );
                 for _ in 0..whole {
-                    prefetch(
-                        to.cast::<u8>()
-                            .wrapping_add(if grid.along { 2048 } else { 128 }),
-                    );
+                    prefetch(to.cast::<u8>().wrapping_add(lead));
                     map(V::load(from, V::LANES), values).store(to, V::LANES);
                     (from, to) = (
                         from.wrapping_add(grid.vector_stride),

@@ -35,7 +35,7 @@ impl<V: Vector> Normaliser<V> {
     /// Without `EXACT` a rest below the last place of 1 is lost, which probabilities cannot show
     /// but their logarithms do.
     #[inline(always)]
-    pub fn of<const EXACT: bool>(
+    pub fn visit<const EXACT: bool>(
         tile: &Tile,
         z: &mut [V],
         max: V,
@@ -70,6 +70,32 @@ impl<V: Vector> Normaliser<V> {
         }
         state.rest = state.rest + sum;
         (state, visited)
+    }
+
+    /// The state of a tile with this max. If `KEEPS_POWERS`, they replace the scores.
+    #[inline(always)]
+    pub fn of<const EXACT: bool, const KEEPS_POWERS: bool>(
+        tile: &Tile,
+        z: &mut [V],
+        max: V,
+        rate: V,
+    ) -> Self {
+        let ahead = tile.ahead_of_fold::<V>();
+        let (state, _) = Self::visit::<EXACT>(
+            tile,
+            z,
+            max,
+            rate,
+            ahead,
+            #[inline(always)]
+            |_, z, _, power| {
+                if KEEPS_POWERS {
+                    *z = power;
+                }
+                None
+            },
+        );
+        state
     }
 
     #[inline(always)]
@@ -122,19 +148,6 @@ impl<V: Vector> Normaliser<V> {
     }
 }
 
-/// A visitor for [`Normaliser::of`] that leaves the scores as they are.
-#[inline(always)]
-pub fn keep_score<V>(_: usize, _: &mut V, _: V, _: V) -> Option<V> {
-    None
-}
-
-/// A visitor that replaces each score by its power.
-#[inline(always)]
-pub fn keep_power<V>(_: usize, z: &mut V, _: V, power: V) -> Option<V> {
-    *z = power;
-    None
-}
-
 /// Replaces each score by its power, given the base of each row.
 #[inline(always)]
 pub fn to_powers<V: Vector>(tile: &Tile, z: &mut [V], base: &V, rate: V, ahead: impl Prefetch) {
@@ -149,9 +162,9 @@ pub fn to_powers<V: Vector>(tile: &Tile, z: &mut [V], base: &V, rate: V, ahead: 
 
 /// Writes `power · factor` for each element of the input in one pass, if the layouts allow it.
 pub fn try_store_powers<V: Vector>(tile: &Tile, base: &V, rate: &V, factor: &V) -> bool {
-    #[inline(always)]
-    fn scaled_power<V: Vector>(x: V, [base, rate, factor]: [V; 3]) -> V {
-        power((x - base) * rate) * factor
-    }
-    tile.try_map([*base, *rate, *factor], scaled_power)
+    tile.try_map(
+        [*base, *rate, *factor],
+        #[inline(always)]
+        |x, [base, rate, factor]| power((x - base) * rate) * factor,
+    )
 }

@@ -8,7 +8,7 @@ use crate::job::kernels::X;
 use crate::job::{Axis, Rows, SLOTS};
 
 /// The columns in a piece of a long row across lanes: each is a stream for the prefetcher to follow.
-const STREAMS: usize = 64;
+const STREAMS: usize = 128;
 /// The elements whose input and output fit the second-level cache together.
 const CACHED: usize = 1 << 16;
 

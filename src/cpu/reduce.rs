@@ -46,11 +46,17 @@ pub fn sums<V: Vector, const N: usize>(
 }
 
 pub fn sum<V: Vector>(tile: &Tile, vectors: &mut [V]) -> V {
-    #[inline(always)]
-    fn add<V: Vector>(_: usize, vector: &mut V, _: V, [sum]: &mut [V; 1]) {
-        *sum = *sum + *vector;
-    }
-    enabled!(sums(tile, vectors, V::zero(), (), add)[0])
+    enabled!({
+        let [sum] = sums(
+            tile,
+            vectors,
+            V::zero(),
+            (),
+            #[inline(always)]
+            |_, vector, _, [sum]| *sum = *sum + *vector,
+        );
+        sum
+    })
 }
 
 /// The max of each row. It passes over NaN, and is −inf if there is nothing else.

@@ -282,6 +282,7 @@ impl<'a> Tile<'a> {
         let (plan, mut grid) = (self.plan, self.grid_of::<V>(slot));
         grid.start += match plan.across {
             _ if now => 0,
+            true if plan.neighbours.axis.size <= 4 * V::LANES => self.cols * grid.vector_stride,
             true => 2 * plan.group_rows * grid.lane_stride,
             false if plan.pieces > 1 => plan.piece_stride(slot),
             false => plan.group_rows * grid.strip_stride,

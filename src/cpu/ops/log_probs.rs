@@ -96,11 +96,6 @@ impl<V: Vector> Op<V> for LogProbs {
 
     #[inline(always)]
     fn fold(&self, tile: &Tile, [z, ..]: &mut Scratch<V>) -> Self::State {
-        #[inline(always)]
-        fn tilt<V: Vector>(_: usize, _: &mut V, exponent: V, power: V) -> Option<V> {
-            Some(power * exponent.at_least(underflow()))
-        }
-
         let mut max = tile.load_with_max(z);
         if let Some(cap) = self.cap {
             for z in z.iter_mut() {
@@ -108,13 +103,14 @@ impl<V: Vector> Op<V> for LogProbs {
             }
             max = reduce::max(tile, z);
         }
-        Normaliser::of::<true>(
+        Normaliser::visit::<true>(
             tile,
             z,
             max,
             V::splat(self.unit::<V>(tile) * LOG2_E),
             [tile.ahead::<V>(X, false)],
-            tilt,
+            #[inline(always)]
+            |_, _, exponent, power| Some(power * exponent.at_least(underflow())),
         )
     }
 

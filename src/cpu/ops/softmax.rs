@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::scores::{Finished, Scores};
 use crate::cpu::math::power;
-use crate::cpu::normaliser::{Normaliser, keep_power, keep_score, to_powers, try_store_powers};
+use crate::cpu::normaliser::{Normaliser, to_powers, try_store_powers};
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::Tile;
@@ -13,11 +13,6 @@ use crate::job::kernels::X;
 use crate::job::kernels::softmax::{Pass, UPSTREAM};
 
 pub struct Softmax(pub Scores);
-
-#[inline(always)]
-fn log_probability<V: Vector>(z: V, [base, unit, log_sum]: [V; 3]) -> V {
-    (z - base) * unit - log_sum
-}
 
 impl<V: Vector> Op<V> for Softmax {
     type State = Normaliser<V>;
@@ -45,10 +40,10 @@ impl<V: Vector> Op<V> for Softmax {
     #[inline(always)]
     fn fold(&self, tile: &Tile, [z, spare, ..]: &mut Scratch<V>) -> Self::State {
         let max = self.0.load(tile, z, spare);
-        let (rate, ahead) = (self.0.rate(), tile.ahead_of_fold::<V>());
+
         match self.0.options.log {
-            true => Normaliser::of::<true>(tile, z, max, rate, ahead, keep_score).0,
-            false => Normaliser::of::<false>(tile, z, max, rate, ahead, keep_power).0,
+            true => Normaliser::of::<true, false>(tile, z, max, self.0.rate()),
+            false => Normaliser::of::<false, true>(tile, z, max, self.0.rate()),
         }
     }
 
@@ -69,7 +64,11 @@ impl<V: Vector> Op<V> for Softmax {
         let finite = row.inverse.is_finite();
         if !whole && finite && scores.are_plain(tile) {
             let stored = match scores.options.log {
-                true => tile.try_map([row.base, unit, row.log_sum], log_probability),
+                true => tile.try_map(
+                    [row.base, unit, row.log_sum],
+                    #[inline(always)]
+                    |z, [base, unit, log_sum]| (z - base) * unit - log_sum,
+                ),
                 false => try_store_powers(tile, &row.base, &rate, &row.inverse),
             };
             if stored {
@@ -90,7 +89,7 @@ impl<V: Vector> Op<V> for Softmax {
             if scores.options.log {
                 let log_sum = tile.spread(&row.log_sum, strip);
                 for z in z {
-                    *z = z.if_eq(dropped, dropped, log_probability(*z, [base, unit, log_sum]));
+                    *z = z.if_eq(dropped, dropped, (*z - base) * unit - log_sum);
                 }
             } else {
                 let inverse = tile.spread(&row.inverse, strip);
@@ -136,7 +135,7 @@ impl<V: Vector> Op<V> for Gradient {
         tile.load(UPSTREAM, upstream);
         let (log, upstream) = (self.0.options.log, &mut upstream[..]);
         let [x, out] = tile.ahead_of_fold::<V>();
-        Normaliser::of::<false>(
+        Normaliser::visit::<false>(
             tile,
             z,
             max,

@@ -2,7 +2,8 @@
 //!
 //! The types are private to this module, and [`dispatch`] hands one out only if the CPU has its
 //! instructions. Code that uses a vector must be inlined into [`Vector::enable`] to be fast, which
-//! is why the kernels are `#[inline(always)]` and keep vectors out of iterator adaptors.
+//! is why the kernels are `#[inline(always)]` and keep vectors out of iterator adaptors. A
+//! callback must be an `#[inline(always)]` closure: a function goes through a shim that is not.
 
 mod isa;
 mod vectors;
@@ -131,9 +132,8 @@ pub fn dispatch(wide: DType, work: impl WithVector) {
     }
 
     #[cfg(target_arch = "x86_64")]
-    if wide != DType::F64 && usable::<pulp::x86::V4>() {
-        // f64 is too rare to be worth compiling once more.
-        return work.run::<F32s<pulp::x86::V4>>();
+    if usable::<pulp::x86::V4>() {
+        return with::<pulp::x86::V4>(wide, work);
     } else if usable::<pulp::x86::V3>() {
         return with::<pulp::x86::V3>(wide, work);
     }

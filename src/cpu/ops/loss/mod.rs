@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use crate::cpu::math::{Cap, in_range};
 use crate::cpu::memory::Operands;
-use crate::cpu::normaliser::{Normaliser, keep_power, keep_score};
+use crate::cpu::normaliser::Normaliser;
 use crate::cpu::reduce;
 use crate::cpu::simd::{MAX_LANES, Vector, enabled};
 use crate::cpu::tile::{Buffer, Tile};
@@ -251,13 +251,12 @@ impl<V: Vector> Op<V> for Loss {
     fn fold(&self, tile: &Tile, scratch: &mut Scratch<V>) -> State<V> {
         let max = self.load(tile, scratch);
         let [z, weights, ..] = scratch;
-        let (mut state, rate, ahead): (State<V>, V, _) =
-            (self.empty(), self.rate(), tile.ahead_of_fold::<V>());
+        let mut state: State<V> = self.empty();
         if !self.soft {
-            state.normaliser = Normaliser::of::<true>(tile, z, max, rate, ahead, keep_power).0;
+            state.normaliser = Normaliser::of::<true, true>(tile, z, max, self.rate());
             return state;
         }
-        state.normaliser = Normaliser::of::<true>(tile, z, max, rate, ahead, keep_score).0;
+        state.normaliser = Normaliser::of::<true, false>(tile, z, max, self.rate());
         [state.mass, state.gaps] = reduce::sums(
             tile,
             z,
