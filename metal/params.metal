@@ -39,6 +39,7 @@ struct Walk {
     uint stash_batches;
     uint rank;
     uint entry_words;
+    ulong early_blocks;
 };
 
 enum Flag : uint {

@@ -159,6 +159,7 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
                 cols,
                 element_bytes,
                 ragged: false,
+                banded: false,
                 side_by_side: 1,
                 whole_warps: false,
                 folds: true,

@@ -55,6 +55,7 @@ struct Walk {
     u32 stash_batches;
     u32 rank;
     u32 entry_words;
+    u64 early_blocks;
 };
 
 namespace flag {
@@ -88,6 +89,6 @@ struct Params {
     __device__ const Operand& operator[](int slot) const { return operands[slot]; }
 };
 
-static_assert(sizeof(Walk) == 80 && sizeof(Options) == 184 && sizeof(Params) == 1728);
+static_assert(sizeof(Walk) == 88 && sizeof(Options) == 184 && sizeof(Params) == 1736);
 
 }  // namespace fused

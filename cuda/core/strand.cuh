@@ -3,6 +3,12 @@
 
 #include "tile.cuh"
 
+#ifndef LDMOD
+#define LDMOD ""
+#endif
+#ifndef STMOD
+#define STMOD ""
+#endif
 namespace fused {
 
 // `base + count · bytes`. The compiler would take the sum apart, and spend five instructions on each use.
@@ -12,6 +18,32 @@ FUSED_INLINE u64 advanced(u64 base, int count, int bytes) {
 }
 
 template <class T> FUSED_INLINE T* in_memory(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+
+// Whole packs move by instructions that are written out, or the compiler splits those of halves.
+template <class T, int N> FUSED_INLINE Pack<T, N> load_pack(const T* from) {
+    using Packed = Pack<T, N>;
+    Packed pack;
+    u32* w = pack.words;
+    const u64 address = __cvta_generic_to_global(from);
+    if constexpr (Packed::BYTES == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+    if constexpr (Packed::BYTES == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+    FUSED_UNROLL
+    for (int at = 0; at + 16 <= Packed::BYTES; at += 16, w += 4) {
+        asm volatile("ld.global" LDMOD ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address + at));
+    }
+    return pack;
+}
+
+template <class T, int N> FUSED_INLINE void store_pack(T* to, const Pack<T, N>& pack) {
+    using Packed = Pack<T, N>;
+    const u32* w = pack.words;
+    const u64 address = __cvta_generic_to_global(to);
+    if constexpr (Packed::BYTES == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1]) : "memory");
+    FUSED_UNROLL
+    for (int at = 0; at + 16 <= Packed::BYTES; at += 16, w += 4) {
+        asm volatile("st.global" STMOD ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address + at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+    }
+}
 
 // Its columns are neighbours in memory unless packs are single elements.
 template <class T> struct Strand {
@@ -39,7 +71,7 @@ template <class T> struct Strand {
             if (origin % Packed::ALIGNMENT == 0) {
                 FUSED_UNROLL
                 for (int u = 0; u < U; ++u) {
-                    if (tile.whole(u)) batch.packs[u] = Packed::load_aligned(pack_at(tile, u));
+                    if (tile.whole(u)) batch.packs[u] = load_pack<T, N>(pack_at(tile, u));
                 }
             } else {
                 load_unaligned(batch, tile);
@@ -54,12 +86,13 @@ template <class T> struct Strand {
     // For a pack that `each_pack` visits. The walk aligns packs to the output, so a whole one is one access.
     template <class Shape> FUSED_INLINE void store(const Shape& tile, int u, const Pack<T, Shape::N>& pack) const {
         constexpr int N = Shape::N;
+        using Bits = typename Pack<T, N>::Bits;
         if constexpr (N == 1) {
-            if (tile.present(u)) pack.store_aligned(in_memory<T>(origin + tile.first * step * sizeof(T) + u * leap(tile)));
+            if (tile.present(u)) *in_memory<Bits>(origin + tile.first * step * sizeof(T) + u * leap(tile)) = pack.bits(0);
         } else if (u > 0 || tile.whole(0)) {
-            pack.store_aligned(pack_at(tile, u));
+            store_pack(pack_at(tile, u), pack);
         } else {
-            const auto elements = reinterpret_cast<typename Pack<T, N>::Bits*>(pack_at(tile, 0));
+            const auto elements = reinterpret_cast<Bits*>(pack_at(tile, 0));
             FUSED_UNROLL
             for (int i = 0; i < N; ++i) {
                 if (tile.holds(0, i)) elements[i] = pack.bits(i);
@@ -74,14 +107,8 @@ template <class T> struct Strand {
 
     // Asks the L2 cache for a lane's share of the batch from `col` on.
     template <class Shape> FUSED_INLINE void prefetch(int col, int lane, Range range) const {
-#ifndef PF
-#define PF 128
-#endif
-        FUSED_UNROLL
-        for (int at = 0; at < Shape::N * Shape::U; at += PF / sizeof(T)) {
-        const int own = col + lane * Shape::N * Shape::U + at;
+        const int own = col + lane * Shape::N * Shape::U;
         if (Shape::N > 1 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(advanced(origin, own, sizeof(T))));
-        }
     }
 
   private:

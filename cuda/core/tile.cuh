@@ -64,14 +64,12 @@ template <> struct Unsigned<1> { using Type = u8; };
 template <> struct Unsigned<2> { using Type = unsigned short; };
 template <> struct Unsigned<4> { using Type = u32; };
 template <> struct Unsigned<8> { using Type = u64; };
-template <> struct Unsigned<16> { using Type = uint4; };
 
 // N values as they lie in memory. Explicit words keep two halves in one register.
 template <class T, int N> struct Pack {
     static constexpr int BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4;
     static constexpr int ALIGNMENT = BYTES < 16 ? BYTES : 16;
     using Bits = typename Unsigned<sizeof(T)>::Type;
-    using Chunk = typename Unsigned<ALIGNMENT>::Type;
 
     u32 words[WORDS];
 
@@ -144,23 +142,6 @@ template <class T, int N> struct Pack {
             if constexpr (sizeof(T) == 8) pack.words[2 * i + 1] = bits >> 32;
         }
         return pack;
-    }
-
-    static FUSED_INLINE Pack load_aligned(const T* from) {
-        Chunk chunks[BYTES / ALIGNMENT];
-        FUSED_UNROLL
-        for (int c = 0; c < BYTES / ALIGNMENT; ++c) chunks[c] = reinterpret_cast<const Chunk*>(from)[c];
-        return bits_of<Pack>(chunks);
-    }
-
-    FUSED_INLINE void store_aligned(T* to) const {
-        FUSED_UNROLL
-        for (int c = 0; c < BYTES / ALIGNMENT; ++c) {
-            Chunk chunk;
-            if constexpr (BYTES < 4) chunk = words[0];
-            else memcpy(&chunk, words + c * 4, ALIGNMENT);
-            reinterpret_cast<Chunk*>(to)[c] = chunk;
-        }
     }
 
     template <class To, class From> static FUSED_INLINE To bits_of(const From& from) {

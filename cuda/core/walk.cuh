@@ -5,7 +5,7 @@
 // in a cluster, or through partial states in memory and a further launch.
 //
 // An op is built for a piece of a row, and has:
-//   Shape, Kept, State       its tile, what it holds of one, and the monoid that it folds into
+//   Input, Shape, Kept, State  its dtype, its tile, what it holds of one, and the monoid that it folds into
 //   Op(params, row, lane)
 //   live                     the columns that it reads; it stores `outside` to the others
 //   load(tile), fold(kept, tile), merge(a, b)
@@ -34,6 +34,14 @@ struct OpDefaults {
 constexpr int MOST_PIECE_COLS = 1 << 30;
 
 FUSED_INLINE int bytes_log2(DType dtype) { return dtype == DType::F32 ? 2 : 1; }
+
+// The host lets a kernel start before the one ahead of it has ended, which hides the launch.
+FUSED_INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 template <class Op> struct Walker {
     using Shape = typename Op::Shape;
@@ -148,6 +156,12 @@ template <class Op> struct Walker {
         if (in_phase(phase::CLUSTER)) team.open_inbox<State>();
         u64 segment = first;
         auto row = row_at(segment);
+        if constexpr (N > 1) {
+            // The cache stays coherent, so it may be filled while the kernel ahead still runs.
+            const u32 block = in_phase(phase::CLUSTER) ? blockIdx.x * gridDim.y : (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+            if (block < walk.early_blocks) strand<typename Op::Input>(params[X], row.template start<N, X>(params)).template prefetch<Shape>(0, team.lane, row.range);
+        }
+        wait_for_inputs();
         Op op(params, row, team.lane);
         const auto go_to = [&](u64 next) {
             row = row_at(next);
@@ -193,14 +207,6 @@ template <class Op> struct Walker {
     }
 };
 
-// The host lets a kernel start before the one ahead of it has ended, which hides the launch.
-FUSED_INLINE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // 16 bytes of T at a time, or single elements at any stride. src/cuda/kernels.rs mirrors these.
 template <class T, int Packs> using Packed = Tile<16 / sizeof(T), Packs>;
 template <int Elements> using Single = Tile<1, Elements>;
@@ -211,7 +217,6 @@ template <int Elements> using Single = Tile<1, Elements>;
 #define FUSED_KERNEL(name, threads, ...)                                                              \
     extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ fused::Params params) { \
         using namespace fused;                                                                        \
-        wait_for_inputs();                                                                            \
         Walker<__VA_ARGS__>(params).run();                                                            \
     }
 

@@ -13,42 +13,54 @@ template <class W> struct alignas(2 * sizeof(W)) Candidate {
     W max;
     u32 start;
 
-    FUSED_INLINE bool beats(Candidate other) const { return max > other.max || (max == other.max && start < other.start); }
+    FUSED_INLINE bool beats(Candidate other) const { return (max > other.max) | ((max == other.max) & (start < other.start)); }
 };
+
+// The max of `len` values from `start` on, by one thread.
+template <class Shape, class T> FUSED_INLINE Wide<T> max_of(const Operand& operand, i64 start, int len) {
+    const Strand<T> values = strand<T>(operand, start);
+    Wide<T> best = -inf<Wide<T>>;
+    FUSED_ROLLED
+    for (int col = 0; col < len; col += Shape::N * Shape::U) {
+        const Shape tile = Shape::at(col, 0, 1, {0, len});
+        const auto batch = values.load(tile, -inf<Wide<T>>);
+        tile.each_pack([&](int u) { best = fmax(best, batch.packs[u].max()); });
+    }
+    return best;
+}
 
 // The block is a power of two, and at least 2k. Its shared memory holds a candidate for each thread, and k more.
 template <class T> FUSED_INLINE void top_k(const Params& params) {
     using namespace log_probs;
     using W = Wide<T>;
     const Options& options = params.options;
-    const u64 cols = params.walk.cols, chunk = options.chunk;
+    const u64 cols = params.walk.cols;
     const u32 k = options.top_k, thread = threadIdx.x;
     Candidate<W>* const candidates = reinterpret_cast<Candidate<W>*>(shared_memory);
     Candidate<W>* const leaders = candidates + blockDim.x;
 
-    const T* const logits = params[X].as<T>() + locate<X>(params, blockIdx.x)[0];
-    const i64 step = params[X].step;
-    const W* const maxima = params[CHUNK_MAXIMA].as<W>() + blockIdx.x * params[CHUNK_MAXIMA].step;
+    const i64 row_at = locate<X>(params, blockIdx.x)[0], step = params[X].step;
+    const Operand maxima = {params[CHUNK_MAXIMA].data, 1};
+    const i64 maxima_at = blockIdx.x * params[CHUNK_MAXIMA].step;
 
-    u64 length = 1ull << (64 - __clzll(cols - 1));
+    // Lengths are powers of two, and these are their logarithms.
+    const int chunk = 31 - __clz(options.chunk);
+    int length = 64 - __clzll(cols - 1);
     u32 count = 1;
     bool first = true;
     do {
-        const u32 most = 1u << (31 - __clz(blockDim.x / count));
-        const u64 cut = max(length / most, length > chunk ? chunk : 1);
-        const u32 parts = length / cut, entered = first ? (cols + cut - 1) / cut : count * parts;
+        const int most = __clz(1) - __clz(blockDim.x) - (32 - __clz(count - 1));
+        const int cut = max(length - most, length > chunk ? chunk : 0), parts = length - cut;
+        const u32 entered = first ? ((cols - 1) >> cut) + 1 : count << parts;
 
         Candidate<W> own = {-inf<W>, 0};
         if (thread < entered) {
-            const u64 start = (first ? 0 : leaders[thread / parts].start) + thread % parts * cut, end = min(start + cut, cols);
+            const u64 start = (first ? 0 : leaders[thread >> parts].start) + (u64(thread & ((1 << parts) - 1)) << cut);
+            const i64 len = min(i64(cols - start), 1ll << cut);
             own.start = start;
-            if (cut >= chunk) {
-                for (u64 at = start; at < end; at += chunk) own.max = fmax(own.max, maxima[at / chunk]);
-            } else {
-                const T* from = logits + start * step;
-                _Pragma("unroll 16")
-                for (int at = 0; at < i64(end - start); ++at) own.max = fmax(own.max, W(from[at * step]));
-            }
+            if (cut >= chunk) own.max = max_of<Single<8>, W>(maxima, maxima_at + (start >> chunk), (len + options.chunk - 1) >> chunk);
+            else if (sizeof(T) < 8 && step == 1) own.max = max_of<Packed<T, 8>, T>(params[X], row_at + start, len);
+            else own.max = max_of<Single<8>, T>(params[X], row_at + start * step, len);
             candidates[thread] = own;
         }
         // Also keeps the leaders from being replaced while they are read.
@@ -61,14 +73,14 @@ template <class T> FUSED_INLINE void top_k(const Params& params) {
         }
         __syncthreads();
         length = cut, count = min(k, entered), first = false;
-    } while (length > 1);
+    } while (length > 0);
 
     if (thread >= k) return;
     const u32 id = leaders[thread].start;
     const FinishedRow<W> finished = params[FINISHED_ROWS].as<FinishedRow<W>>()[blockIdx.x];
     const u64 at = u64(blockIdx.x) * k + thread;
     params[TOP_IDS].as<u32>()[at] = id;
-    params[TOP_LOGPROBS].as<W>()[at] = finished.log_probability(options, W(logits[id * step]));
+    params[TOP_LOGPROBS].as<W>()[at] = finished.log_probability(options, W(params[X].as<T>()[row_at + id * step]));
 }
 
 }  // namespace fused

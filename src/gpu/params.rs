@@ -27,7 +27,7 @@ pub struct Params {
 }
 
 const _: () =
-    assert!(size_of::<Walk>() == 80 && size_of::<Options>() == 184 && size_of::<Params>() == 1728);
+    assert!(size_of::<Walk>() == 88 && size_of::<Options>() == 184 && size_of::<Params>() == 1736);
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -83,6 +83,8 @@ pub struct Walk {
     /// The entries of the table, and the words of each.
     pub rank: u32,
     pub entry_words: u32,
+    /// The first blocks ask the cache for their input before the kernel ahead has ended.
+    pub early_blocks: u64,
 }
 
 mod flag {

@@ -33,6 +33,8 @@ pub struct Work {
     pub element_bytes: usize,
     /// Whether what is read of a segment may start within a pack.
     pub ragged: bool,
+    /// Whether a band leaves much of the input unread.
+    pub banded: bool,
     /// How many rows lie side by side in memory, if the columns do not. Otherwise 1.
     pub side_by_side: usize,
     /// The kernel needs whole warps on a row.
@@ -143,6 +145,11 @@ impl Planner<'_> {
         };
 
         let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes)));
+        // If the GPU has a thread for every batch, nothing is gained by taking them in turn.
+        let lanes = match work.rows.saturating_mul(self.batches) <= self.full_wave() {
+            true => lanes.max(self.lanes_in(tuning.register_threads)),
+            false => lanes,
+        };
         let mut plan = self.cut(lanes, pieces.min(cluster), 1);
         let threads = work.rows.saturating_mul(plan.team.lanes * plan.pieces);
         let slow = plan.batches.saturating_mul(work.segments) > tuning.split_batches;

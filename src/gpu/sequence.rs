@@ -8,7 +8,7 @@ use super::tuning::Tuning;
 use super::variant::{Family, Tile, Variant};
 use super::{Binding, Gpu, Launch};
 use crate::backend::error;
-use crate::job::kernels::{OUT, X, loss};
+use crate::job::kernels::{OUT, X, loss, softmax};
 use crate::job::{self, Job, Kernel, Memory};
 
 /// No state has more wide values.
@@ -88,7 +88,10 @@ fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
         let nearer = |axis: &&job::Axis| axis.strides[slot] < rows.run.strides[slot];
         rows.outer.last().filter(nearer).map(|axis| axis.size)
     };
-    let banded = matches!(job.kernel, Kernel::Softmax(options) if options.left < usize::MAX);
+    let (left, banded) = match job.kernel {
+        Kernel::Softmax(options) => (options.left, job.dtype(softmax::QUERY).is_some()),
+        _ => (usize::MAX, false),
+    };
     let sharded = matches!(job.kernel, Kernel::Loss(_)) && job.dtype(loss::SHARDS).is_some();
     let (folds, stores) = (variant.family != Family::Convert && !sharded, slot == OUT);
     let lead_in = if whole_warps {
@@ -104,7 +107,8 @@ fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
         } else {
             0
         },
-        ragged: lead_in > 0 || (banded && tile.pack > 1),
+        ragged: lead_in > 0 || (left < usize::MAX && tile.pack > 1),
+        banded,
         element_bytes: variant.dtype.size_in_bytes(),
         side_by_side: apart(slot)
             .filter(|_| !whole_warps && !variant.packed)
@@ -242,6 +246,9 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.block_rows = team.block_rows() as u32;
         walk.stash_offset = (exchange / 16) as u32;
         walk.stash_batches = plan.stash_batches as u32;
+        let wave = self.limits.processors * (self.limits.resident_threads / team.block_threads);
+        let early = phases & phase::FOLD != 0 && !self.work.banded;
+        walk.early_blocks = (usize::from(early) * wave * self.tuning.early_waves) as u64;
 
         let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;
         let blocks = self.work.rows.div_ceil(team.block_rows());

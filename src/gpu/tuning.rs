@@ -44,6 +44,8 @@ table! {
     streaming_batches: 4,
     /// From this many batches a thread, it pays to ask the cache for each one ahead of time.
     prefetch_batches: 2,
+    /// The waves of blocks that prefetch while the kernel ahead ends. Later ones have no wait to use.
+    early_waves: 1,
     /// The largest cluster. Larger ones wait longer for a place.
     cluster: 16,
     /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.

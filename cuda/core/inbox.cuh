@@ -1,0 +1,67 @@
+// How the blocks of a cluster write into each other's shared memory, from sm_90 on.
+//
+// A barrier counts the bytes that arrive. The cluster's own barrier would need a fence over all of
+// the GPU's memory, and a second round to keep each block alive while it is read.
+#pragma once
+
+#include "math.cuh"
+
+namespace fused {
+
+// The inbox's barrier, the states that a team exchanges, and then the stash.
+extern __shared__ uint4 shared_memory[];
+
+#if __CUDA_ARCH__ >= 900
+
+struct Inbox {
+    static FUSED_INLINE void open(u32 bytes) {
+        if (threadIdx.x == 0) {
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(bytes) : "memory");
+            asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        }
+        __syncwarp();
+        asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    }
+
+    static FUSED_INLINE void wait_until_all_are_open() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+    // `place` is in this block's shared memory, and stands for the same place in the other's.
+    template <class Message> static FUSED_INLINE void send(u32 block, Message* place, const Message& message) {
+        u32 words[sizeof(Message) / 4];
+        memcpy(words, &message, sizeof(Message));
+        const u32 to = in_block(block, __cvta_generic_to_shared(place)), counter = in_block(block, barrier());
+        FUSED_UNROLL
+        for (int w = 0; w < sizeof(Message) / 4; ++w) {
+            asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to + 4 * w), "r"(words[w]), "r"(counter) : "memory");
+        }
+    }
+
+    static FUSED_INLINE void wait_until_full() {
+        for (u32 full = 0; !full;) {
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }" : "=r"(full) : "r"(barrier()) : "memory");
+        }
+    }
+
+  private:
+    static FUSED_INLINE u32 barrier() { return __cvta_generic_to_shared(shared_memory); }
+
+    static FUSED_INLINE u32 in_block(u32 block, u32 address) {
+        asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+        return address;
+    }
+};
+
+#else
+
+// The host makes no clusters here.
+struct Inbox {
+    static FUSED_INLINE void open(u32) { __trap(); }
+    static FUSED_INLINE void wait_until_all_are_open() {}
+    template <class Message> static FUSED_INLINE void send(u32, Message*, const Message&) {}
+    static FUSED_INLINE void wait_until_full() {}
+};
+
+#endif
+
+}  // namespace fused

@@ -1,0 +1,19 @@
+// nvcc -std=c++17 -shared -Xcompiler -fPIC softmax.cu
+#include "../ops/softmax.cuh"
+#include "launch.cuh"
+
+using namespace fused;
+using namespace fused::standalone;
+
+// The softmax of the whole vector. Both pointers are on the device.
+extern "C" void solve(const float* input, float* output, int N) {
+    using Op = Softmax<f32, Shape, false>;
+    const std::lock_guard<std::mutex> lock(turn);
+    if (N > 0) {
+        Params params = rows_of(input, 1, N);
+        params.operands[OUT] = operand(output);
+        const i64 pieces = fold_in_pieces<Op>(params);
+        launch<Op>(params, phase::GATHER | phase::STORE, pieces);
+    }
+    cudaDeviceSynchronize();
+}
