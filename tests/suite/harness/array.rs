@@ -35,6 +35,10 @@ impl Array {
     }
 
     pub fn to_tensor(&self, dtype: DType, device: &Device) -> Result<Tensor> {
+        if self.values.is_empty() {
+            // Metal refuses to upload no bytes.
+            return Ok(Tensor::zeros(&*self.dims, dtype, device)?);
+        }
         let host = Tensor::from_slice(&self.values, &*self.dims, &Device::Cpu)?;
         Ok(host.to_dtype(dtype)?.to_device(device)?)
     }

@@ -25,6 +25,11 @@ pub struct Backend {
     strategies: Vec<Option<Strategy>>,
 }
 
+/// For a sanitizer, under which every launch is slow.
+pub fn is_small_run() -> bool {
+    std::env::var_os("CANDLE_FUSED_SMALL").is_some_and(|value| value != "0")
+}
+
 fn open_gpu(kind: Kind) -> Result<Device> {
     static GPU: OnceLock<candle_core::Result<Device>> = OnceLock::new();
     let gpu = GPU.get_or_init(|| {
@@ -84,10 +89,10 @@ impl Backend {
         self.only(None)
     }
 
-    /// Where kernels are slow, the plan and a third of the strategies, which `turn` chooses.
+    /// In a small run, the plan and a third of the strategies, which `turn` chooses.
     pub fn thinned(&self, turn: usize) -> Self {
         let mut thinned = self.clone();
-        if self.is_slow() && self.strategies.len() > 1 {
+        if is_small_run() && self.strategies.len() > 1 {
             let forced = self.strategies.iter().skip(1 + turn % 3).step_by(3);
             thinned.strategies = [None].iter().chain(forced).copied().collect();
         }
@@ -139,8 +144,7 @@ impl Backend {
 
     /// Whether kernels run far below their speed here: emulated, or under a sanitizer.
     pub fn is_slow(&self) -> bool {
-        self.kind == Kind::Emulator
-            || std::env::var_os("CANDLE_FUSED_SMALL").is_some_and(|value| value != "0")
+        self.kind == Kind::Emulator || is_small_run()
     }
 
     pub fn size(&self, full: usize, when_slow: usize) -> usize {

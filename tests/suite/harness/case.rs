@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_core::Tensor;
 
+use super::backend::is_small_run;
 use super::{Array, Backend, Draw, Stage, Want};
 
 /// An op bound to its arguments. It can be called many times, from any thread.
@@ -73,14 +74,15 @@ impl Backend {
         outcome.with_context(|| case.describe())
     }
 
-    /// Runs `trial` on `trials` seeds, or on a tenth of them where kernels are slow.
+    /// Runs `trial` on `trials` seeds, or on fewer where kernels are slow.
     pub fn property(
         &self,
         trials: usize,
         trial: &(dyn Fn(&mut Draw) -> Result<()> + Sync),
     ) -> Result<()> {
         let scale = setting("CANDLE_FUSED_TRIALS")?.unwrap_or(1.0);
-        let trials = (self.size(trials, trials / 10) as f64 * scale).ceil() as usize;
+        let fewer = trials / if is_small_run() { 10 } else { 3 };
+        let trials = (self.size(trials, fewer) as f64 * scale).ceil() as usize;
         let (first, count) =
             setting("CANDLE_FUSED_SEED")?.map_or((0, trials), |seed| (seed as usize, 1));
         self.each_of(count, &|index| {
