@@ -39,7 +39,8 @@ struct Walk {
     uint stash_batches;
     uint rank;
     uint entry_words;
-    ulong early_blocks;
+    uint early_blocks;
+    uint lane_reciprocal;
 };
 
 enum Flag : uint {

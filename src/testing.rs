@@ -55,7 +55,7 @@ impl Strategy {
     fn tuning(self) -> Tuning {
         let tuned = Tuning::TUNED;
         let one_block_of = |threads| Tuning {
-            register_threads: threads,
+            most_threads: threads,
             holding_threads: threads,
             streaming_threads: threads,
             cluster: 1,
@@ -157,9 +157,11 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
                 rows,
                 segments: 1,
                 cols,
+                live_cols: cols,
                 element_bytes,
                 ragged: false,
                 banded: false,
+                full: false,
                 side_by_side: 1,
                 whole_warps: false,
                 folds: true,

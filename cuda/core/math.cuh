@@ -15,6 +15,12 @@
 
 namespace fused {
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool SINCE_AMPERE = true;
+#else
+constexpr bool SINCE_AMPERE = false;
+#endif
+
 using f16 = __half;
 using bf16 = __nv_bfloat16;
 using f32 = float;

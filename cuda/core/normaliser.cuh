@@ -16,28 +16,40 @@ template <class W> struct Normaliser {
     // What to subtract from a value. It is finite for an empty row, since −inf − −inf is NaN.
     FUSED_INLINE W base() const { return max == -inf<W> ? 0 : max; }
 
-    // `rate` is the unit as an exponent. `visit(u, i, z − max, power)` sees each element. Without
-    // `Exact` a rest below 1e-7 is lost, which probabilities cannot show but their logarithms do.
-    template <bool Exact, class T, class Shape, class F>
-    static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
-        Normaliser state = empty();
-        tile.each_pack([&](int u) { state.max = fmax(state.max, z.packs[u].max()); });
-        const W base = state.base();
+    // `rate` is the unit as an exponent. `visit(u, i, z − max, power)` sees each element.
+    template <class T, class Shape, class F> static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
+        return exactly(z.max(tile), z, tile, rate, visit);
+    }
+
+    template <class T, class Shape> static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate) {
+        return of(z, tile, rate, [](int, int, W, W) {});
+    }
+
+    // With `rough`, the sum may be off by what a half cannot show.
+    template <class T, class Shape> static FUSED_INLINE Normaliser roughly_if(bool rough, const Batch<T, Shape>& z, const Shape& tile, W rate) {
+        const Normaliser state = {z.max(tile)};
+        const W offset = -state.base() * rate;
+        if (!rough || !is_moderate(offset)) return exactly(state.max, z, tile, rate, [](int, int, W, W) {});
+        W all = 0;
+        tile.each([&](int u, int i) { all += power(fma(z(u, i), rate, offset)); });
+        return {state.max, all - 1};
+    }
+
+    // Whether an exponent may take this offset in one fused step, whose rounding then costs under 1e-5.
+    static FUSED_INLINE bool is_moderate(W offset) { return fabs(offset) < 256; }
+
+    template <class T, class Shape, class F>
+    static FUSED_INLINE Normaliser exactly(W max, const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
+        const W base = Normaliser{max}.base();
         W all = 0, below = 0;
         tile.each([&](int u, int i) {
             const W gap = z(u, i) - base, term = power(gap * rate);
             all += term;
-            if constexpr (Exact) below = fma(term, W(gap < 0), below);
+            below = fma(term, W(gap < 0), below);
             visit(u, i, gap, term);
         });
         // The terms that `below` lacks are each exactly 1.
-        state.rest = Exact ? rint(all - below) - 1 + below : all - 1;
-        return state;
-    }
-
-    template <bool Exact, class T, class Shape>
-    static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate) {
-        return of<Exact>(z, tile, rate, [](int, int, W, W) {});
+        return {max, rint(all - below) - 1 + below};
     }
 
     // Two states as one, with what sums that go with the loser must be rescaled by.

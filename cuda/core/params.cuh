@@ -55,7 +55,8 @@ struct Walk {
     u32 stash_batches;
     u32 rank;
     u32 entry_words;
-    u64 early_blocks;
+    u32 early_blocks;
+    u32 lane_reciprocal;
 };
 
 namespace flag {

@@ -49,36 +49,43 @@ FUSED_INLINE i64 read_id(const Operand& operand, i64 offset) {
     return id;
 }
 
-template <int Count> struct Offsets {
-    i64 of[Count];
+// A segment's place in the table's dims, from which its offset in any slot follows.
+struct Place {
+    // The index along the innermost dim, and that along all the others together.
+    u64 inner, outer;
 
-    FUSED_INLINE i64 operator[](int index) const { return of[index]; }
-};
-
-// Where a segment starts in each of some slots. For a slot that is not bound that is garbage.
-template <int... Slots> FUSED_INLINE auto locate(const Params& params, u64 segment) {
-    constexpr int COUNT = sizeof...(Slots), SLOT[] = {Slots...};
-    Offsets<COUNT> offsets{};
-    const auto advance = [&](const i64* entry, u64 steps) {
-        FUSED_UNROLL
-        for (int index = 0; index < COUNT; ++index) offsets.of[index] += steps * entry[1 + SLOT[index]];
-    };
-    FUSED_ROLLED
-    for (int dim = params.walk.rank - 1; dim > 0; --dim) {
-        const i64* entry = params.table + dim * params.walk.entry_words;
-        const u64 size = entry[0], laps = segment / size;
-        advance(entry, segment - laps * size);
-        segment = laps;
+    FUSED_INLINE Place(const Params& params, u64 segment) : inner(segment), outer(0) {
+        if (params.walk.rank == 1) return;
+        const u64 size = innermost(params)[0];
+        outer = segment / size;
+        inner = segment - outer * size;
     }
-    advance(params.table, segment);
-    return offsets;
-}
+
+    // For a slot that is not bound it is garbage.
+    FUSED_INLINE i64 offset(const Params& params, int slot) const {
+        if (params.walk.rank == 1) return inner * params.table[1 + slot];
+        const i64* entry = innermost(params);
+        i64 offset = inner * entry[1 + slot];
+        u64 rest = outer;
+        FUSED_ROLLED
+        while ((entry -= params.walk.entry_words) != params.table) {
+            const u64 laps = rest / entry[0];
+            offset += (rest - laps * entry[0]) * entry[1 + slot];
+            rest = laps;
+        }
+        return offset + rest * params.table[1 + slot];
+    }
+
+  private:
+    static FUSED_INLINE const i64* innermost(const Params& params) { return params.table + (params.walk.rank - 1) * params.walk.entry_words; }
+};
 
 // One block's piece of one segment of a row.
 struct Row {
-    u64 index, segment;
-    // Where the segment starts in the input, in the output, and in the first of the op's own slots.
-    Offsets<3> offsets;
+    u64 index;
+    Place place;
+    // Where the segment starts in the input and in the output.
+    i64 offsets[2];
     // The column that the piece counts from. It lies up to a pack before the row, to align the packs.
     i64 origin;
     Range range;
@@ -92,7 +99,7 @@ struct Row {
 
     // The offset of the piece's origin, in a slot that has a value for each element.
     template <int N, int Slot> FUSED_INLINE i64 start(const Params& params) const {
-        const i64 offset = Slot < 3 ? offsets[Slot % 3] : locate<Slot>(params, segment)[0];
+        const i64 offset = Slot < 2 ? offsets[Slot % 2] : place.offset(params, Slot);
         return offset + (N > 1 ? origin : origin * params[Slot].step);
     }
 };
@@ -103,10 +110,10 @@ template <class T> FUSED_INLINE Strand<T> strand(const Operand& operand, i64 sta
 
 // A companion of the input, widened.
 template <class T, bool Halves, class Shape>
-FUSED_INLINE auto load_companion(const Operand& operand, i64 start, const Shape& tile) {
-    Batch<Wide<T>, Shape> wide{};
+FUSED_INLINE auto load_companion(const Operand& operand, i64 start, const Shape& tile, f32 filler = 0) {
+    Batch<Wide<T>, Shape> wide;
     with_companion<T, Halves>(operand.dtype, [&](auto tag) {
-        wide.set(tile, strand<FUSED_TYPE(tag)>(operand, start).load(tile, 0));
+        wide.set_all(strand<FUSED_TYPE(tag)>(operand, start).load(tile, filler));
     });
     return wide;
 }
@@ -119,17 +126,14 @@ template <class T, bool Free> struct Output {
     // Rounds and stores `value(u, i)` for each element.
     template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
         if constexpr (Free) {
-            tile.each_pack([&](int u) {
-                const auto wide = Pack<Wide<T>, Shape::N>::of([&](int i) { return value(u, i); });
-                with_companion<T, true>(operand.dtype, [&](auto tag) {
-                    const auto pack = Pack<FUSED_TYPE(tag), Shape::N>::of([&](int i) { return wide[i]; });
-                    strand<FUSED_TYPE(tag)>(operand, start).store(tile, u, pack);
-                });
-            });
+            const auto wide = Batch<Wide<T>, Shape>::of(tile, value);
+            with_companion<T, true>(operand.dtype, [&](auto tag) { strand<FUSED_TYPE(tag)>(operand, start).store(tile, wide); });
         } else {
-            strand<T>(operand, start).store(tile, value);
+            as_input().store(tile, value);
         }
     }
+
+    FUSED_INLINE Strand<T> as_input() const { return strand<T>(operand, start); }
 };
 
 }  // namespace fused

@@ -3,45 +3,38 @@
 
 #include "tile.cuh"
 
-#ifndef LDMOD
-#define LDMOD ""
-#endif
-#ifndef STMOD
-#define STMOD ""
-#endif
 namespace fused {
 
-// `base + count · bytes`. The compiler would take the sum apart, and spend five instructions on each use.
-FUSED_INLINE u64 advanced(u64 base, int count, int bytes) {
-    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
-    return base;
+// The compiler would turn a chain of these into a product for each link.
+FUSED_INLINE u64 advanced(u64 address, i64 bytes) {
+    asm("add.s64 %0, %0, %1;" : "+l"(address) : "l"(bytes));
+    return address;
 }
 
 template <class T> FUSED_INLINE T* in_memory(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
 
 // Whole packs move by instructions that are written out, or the compiler splits those of halves.
-template <class T, int N> FUSED_INLINE Pack<T, N> load_pack(const T* from) {
-    using Packed = Pack<T, N>;
-    Packed pack;
+template <class T, int N> FUSED_INLINE void load_pack(Pack<T, N>& pack, u64 from) {
+    constexpr int BYTES = Pack<T, N>::BYTES;
     u32* w = pack.words;
-    const u64 address = __cvta_generic_to_global(from);
-    if constexpr (Packed::BYTES == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
-    if constexpr (Packed::BYTES == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+    if constexpr (BYTES == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    if constexpr (BYTES == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    if constexpr (BYTES == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    if constexpr (BYTES == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
     FUSED_UNROLL
-    for (int at = 0; at + 16 <= Packed::BYTES; at += 16, w += 4) {
-        asm volatile("ld.global" LDMOD ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address + at));
+    for (int at = 0; at + 16 <= BYTES; at += 16, w += 4) {
+        asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from + at));
     }
-    return pack;
 }
 
-template <class T, int N> FUSED_INLINE void store_pack(T* to, const Pack<T, N>& pack) {
-    using Packed = Pack<T, N>;
+template <class T, int N> FUSED_INLINE void store_pack(u64 to, const Pack<T, N>& pack) {
+    constexpr int BYTES = Pack<T, N>::BYTES;
     const u32* w = pack.words;
-    const u64 address = __cvta_generic_to_global(to);
-    if constexpr (Packed::BYTES == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1]) : "memory");
+    if constexpr (BYTES < 8) *in_memory<typename Pack<T, N>::Bits>(to) = pack.bits(0);
+    if constexpr (BYTES == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
     FUSED_UNROLL
-    for (int at = 0; at + 16 <= Packed::BYTES; at += 16, w += 4) {
-        asm volatile("st.global" STMOD ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address + at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+    for (int at = 0; at + 16 <= BYTES; at += 16, w += 4) {
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
     }
 }
 
@@ -50,73 +43,72 @@ template <class T> struct Strand {
     u64 origin;
     i64 step;
 
-    template <int N> FUSED_INLINE T* at(int col) const {
-        return in_memory<T>(N > 1 ? advanced(origin, col, sizeof(T)) : origin + col * step * sizeof(T));
-    }
+    template <int N> FUSED_INLINE u64 address(int col) const { return origin + bytes<N>(col); }
+    template <int N> FUSED_INLINE T* at(int col) const { return in_memory<T>(address<N>(col)); }
 
     // `filler` stands for what the row lacks of a pack, or of a group of single elements.
     template <class Shape> FUSED_INLINE Batch<T, Shape> load(const Shape& tile, Wide<T> filler) const {
-        constexpr int N = Shape::N, U = Shape::U;
+        constexpr int N = Shape::N;
         using Packed = Pack<T, N>;
         const Packed fillers = Packed::of([=](int) { return filler; });
         // Registers that are only ever written under a condition would be reserved throughout.
         Batch<T, Shape> batch{};
         if constexpr (N == 1) {
-            u64 from = origin + tile.first * step * sizeof(T);
-            tile.each_pack([&](int u) {
-                batch.packs[u] = Packed::gather(in_memory<T>(from + u % Shape::GROUP * leap(tile)), fillers, [&](int) { return tile.present(u); });
-                if (u % Shape::GROUP == Shape::GROUP - 1) from += Shape::GROUP * leap(tile);
+            each_address(tile, [&](int u, u64 from) {
+                batch.packs[u] = fillers;
+                if (tile.present(u)) load_pack(batch.packs[u], from);
             });
         } else {
-            if (origin % Packed::ALIGNMENT == 0) {
-                FUSED_UNROLL
-                for (int u = 0; u < U; ++u) {
-                    if (tile.whole(u)) batch.packs[u] = load_pack<T, N>(pack_at(tile, u));
-                }
-            } else {
-                load_unaligned(batch, tile);
-            }
+            if (origin % Packed::ALIGNMENT == 0) each_whole(tile, [&](int u, u64 from) { load_pack(batch.packs[u], from); });
+            else load_unaligned(batch, tile);
             if (tile.present(0) && !tile.whole(0)) {
-                batch.packs[0] = Packed::gather(pack_at(tile, 0), fillers, [&](int i) { return tile.holds(0, i); });
+                batch.packs[0] = Packed::gather(at<N>(tile.lead), fillers, [&](int i) { return tile.holds(0, i); });
             }
         }
         return batch;
     }
 
-    // For a pack that `each_pack` visits. The walk aligns packs to the output, so a whole one is one access.
-    template <class Shape> FUSED_INLINE void store(const Shape& tile, int u, const Pack<T, Shape::N>& pack) const {
-        constexpr int N = Shape::N;
-        using Bits = typename Pack<T, N>::Bits;
-        if constexpr (N == 1) {
-            if (tile.present(u)) *in_memory<Bits>(origin + tile.first * step * sizeof(T) + u * leap(tile)) = pack.bits(0);
-        } else if (u > 0 || tile.whole(0)) {
-            store_pack(pack_at(tile, u), pack);
-        } else {
-            const auto elements = reinterpret_cast<Bits*>(pack_at(tile, 0));
-            FUSED_UNROLL
-            for (int i = 0; i < N; ++i) {
-                if (tile.holds(0, i)) elements[i] = pack.bits(i);
-            }
-        }
-    }
-
-    // Rounds and stores `value(u, i)` for each element.
+    // Rounds and stores `value(u, i)` for each element. The walk aligns packs to the output.
     template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
-        tile.each_pack([&](int u) { store(tile, u, Pack<T, Shape::N>::of([&](int i) { return value(u, i); })); });
+        constexpr int N = Shape::N;
+        u64 to = address<N>(tile.first);
+        tile.each_pack([&](int u) {
+            const auto pack = Pack<T, N>::of([&](int i) { return value(u, i); });
+            if (u > 0) to = advanced(to, bytes<N>(tile.stride));
+            if (N == 1 || u > 0) {
+                if (N > 1 || tile.present(u)) store_pack(to, pack);
+            } else if (tile.whole(0)) {
+                store_pack(address<N>(tile.lead), pack);
+            } else {
+                const auto elements = in_memory<typename Pack<T, N>::Bits>(address<N>(tile.lead));
+                FUSED_UNROLL
+                for (int i = 0; i < N; ++i) {
+                    if (tile.holds(0, i)) elements[i] = pack.bits(i);
+                }
+            }
+        });
     }
 
     // Asks the L2 cache for a lane's share of the batch from `col` on.
     template <class Shape> FUSED_INLINE void prefetch(int col, int lane, Range range) const {
         const int own = col + lane * Shape::N * Shape::U;
-        if (Shape::N > 1 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(advanced(origin, own, sizeof(T))));
+        if (Shape::N > 1 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address<Shape::N>(own)));
     }
 
   private:
-    template <class Shape> FUSED_INLINE i64 leap(const Shape& tile) const { return tile.stride * step * sizeof(T); }
+    template <int N> FUSED_INLINE i64 bytes(int cols) const { return (N > 1 ? cols : cols * step) * i64(sizeof(T)); }
 
-    template <class Shape> FUSED_INLINE T* pack_at(const Shape& tile, int u) const {
-        if (u == 0) return at<Shape::N>(tile.lead);
-        return in_memory<T>(advanced(advanced(origin, tile.first, sizeof(T)), tile.stride, u * sizeof(T)));
+    template <class Shape, class F> FUSED_INLINE void each_address(const Shape& tile, F visit) const {
+        constexpr int N = Shape::N;
+        u64 next = address<N>(tile.first);
+        FUSED_UNROLL
+        for (int u = 0; u < Shape::U; ++u, next = advanced(next, bytes<N>(tile.stride))) visit(u, u == 0 ? address<N>(tile.lead) : next);
+    }
+
+    template <class Shape, class F> FUSED_INLINE void each_whole(const Shape& tile, F visit) const {
+        each_address(tile, [&](int u, u64 address) {
+            if (tile.whole(u)) visit(u, address);
+        });
     }
 
     // Offset views. Halves come as words that are then shifted, with all loads ahead of all shifts.
@@ -125,17 +117,14 @@ template <class T> struct Strand {
         constexpr int U = Shape::U, WORDS = Packed::WORDS;
         if constexpr (sizeof(T) == 2) {
             const u32 odd = origin & 2;
-            const Strand even = {origin - odd};
             u32 tails[U] = {};
-            FUSED_UNROLL
-            for (int u = 0; u < U; ++u) {
-                if (!tile.whole(u)) continue;
-                const u32* from = reinterpret_cast<const u32*>(even.pack_at(tile, u));
+            Strand{origin - odd}.each_whole(tile, [&](int u, u64 address) {
+                const u32* from = in_memory<u32>(address);
                 FUSED_UNROLL
                 for (int w = 0; w < WORDS; ++w) batch.packs[u].words[w] = from[w];
                 // Half a word, since the other half may lie past the end of the storage.
                 if (odd) tails[u] = *reinterpret_cast<const unsigned short*>(from + WORDS);
-            }
+            });
             FUSED_UNROLL
             for (int u = 0; u < U; ++u) {
                 u32* words = batch.packs[u].words;
@@ -145,10 +134,7 @@ template <class T> struct Strand {
                 }
             }
         } else {
-            FUSED_UNROLL
-            for (int u = 0; u < U; ++u) {
-                if (tile.whole(u)) batch.packs[u] = Packed::gather(pack_at(tile, u), {}, [](int) { return true; });
-            }
+            each_whole(tile, [&](int u, u64 from) { batch.packs[u] = Packed::gather(in_memory<T>(from), {}, [](int) { return true; }); });
         }
     }
 };

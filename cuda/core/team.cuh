@@ -91,20 +91,20 @@ template <class Kept> struct Stash {
     static_assert(sizeof(Kept) % 16 == 0);
 
     static FUSED_INLINE uint4* place(const Walk& walk, int batch) {
-        return shared_memory + walk.stash_offset + batch * CHUNKS * blockDim.x + threadIdx.x;
+        return shared_memory + walk.stash_offset + (batch * blockDim.x + (threadIdx.x & ~31)) * CHUNKS + threadIdx.x % 32;
     }
 
     static FUSED_INLINE void put(const Walk& walk, int batch, const Kept& kept) {
         uint4 chunks[CHUNKS];
         memcpy(chunks, &kept, sizeof(Kept));
         FUSED_UNROLL
-        for (int c = 0; c < CHUNKS; ++c) place(walk, batch)[c * blockDim.x] = chunks[c];
+        for (int c = 0; c < CHUNKS; ++c) place(walk, batch)[c * 32] = chunks[c];
     }
 
     static FUSED_INLINE void take(const Walk& walk, int batch, Kept& kept) {
         uint4 chunks[CHUNKS];
         FUSED_UNROLL
-        for (int c = 0; c < CHUNKS; ++c) chunks[c] = place(walk, batch)[c * blockDim.x];
+        for (int c = 0; c < CHUNKS; ++c) chunks[c] = place(walk, batch)[c * 32];
         memcpy(&kept, chunks, sizeof(Kept));
     }
 };

@@ -12,6 +12,13 @@ struct Range {
     FUSED_INLINE bool holds(int col) const { return u32(col - begin) < u32(end - begin); }
 };
 
+// A thread's place among those that share a row.
+struct Lane {
+    int index, count;
+    // 2^24 / count, rounded up.
+    u32 reciprocal;
+};
+
 // U packs of N neighbouring columns. Neighbouring lanes hold neighbouring packs.
 //
 // Only a thread's first pack can be cut by the end of a row, so the others need no care. For that, a
@@ -22,22 +29,23 @@ template <int N_, int U_> struct Tile {
     static constexpr int GROUP = N == 1 && U % 4 == 0 ? 4 : 1;
     static constexpr int NOWHERE = 0x7fffff00;
 
-    int lead, first, stride, tail;
+    int lead, first, stride, packs;
     // Only these columns are read or written.
     Range range;
 
     // The batch from `col` on, whose tail is what follows the last multiple of `Turn` packs. A range
     // that is ragged at both ends takes two lanes.
-    template <int Turn = 1> static FUSED_INLINE Tile at(int col, int lane, int lanes, Range range) {
-        const int stride = lanes * N;
-        if (N == 1 || U == 1) return {col + lane * N, col + lane * N, stride, range.end, range};
-        const int tail = range.end & -(N * Turn);
-        const int turn = tail != range.end && tail < col + U * stride ? Turn : 0, first = col + (lane - turn) * N;
-        return {lane < turn ? tail + lane * N : first < tail ? first : NOWHERE, first, stride, tail, range};
+    template <int Turn = 1> static FUSED_INLINE Tile at(int col, Lane lane, Range range) {
+        const int stride = lane.count * N, tail = N == 1 ? range.end : range.end & -(N * Turn);
+        const int turn = tail != range.end && tail < col + U * stride ? Turn : 0, first = col + (lane.index - turn) * N;
+        const u32 left = u32(min(max(tail - first, 0), U * stride)) / N;
+        const int packs = (left + lane.count - 1) * lane.reciprocal >> 24;
+        const int lead = lane.index < turn ? tail + lane.index * N : packs > 0 ? first : NOWHERE;
+        return {N == 1 ? first : lead, first, stride, packs, range};
     }
 
     FUSED_INLINE int col(int u, int i = 0) const { return (u == 0 ? lead : first + u * stride) + i; }
-    FUSED_INLINE bool present(int u) const { return u == 0 ? lead < range.end : u * stride < tail - first; }
+    FUSED_INLINE bool present(int u) const { return u == 0 ? lead < range.end : u < packs; }
     FUSED_INLINE bool whole(int u) const { return u > 0 ? present(u) : lead + N <= range.end && lead >= range.begin; }
     // For an element that `each` visits.
     FUSED_INLINE bool holds(int u, int i) const { return N == 1 ? present(u) : u > 0 || range.holds(lead + i); }
@@ -45,6 +53,7 @@ template <int N_, int U_> struct Tile {
     template <class F> FUSED_INLINE void each_pack(F visit) const {
         FUSED_UNROLL
         for (int group = 0; group < U; group += GROUP) {
+            if (group > 0 && !present(group)) break;
             if (!present(group)) continue;
             FUSED_UNROLL
             for (int u = group; u < group + GROUP; ++u) visit(u);
@@ -110,23 +119,6 @@ template <class T, int N> struct Pack {
         return pack;
     }
 
-    // The largest value that is not NaN. Halves are compared two at a time.
-    FUSED_INLINE Wide<T> max() const {
-#if __CUDA_ARCH__ >= 800
-        if constexpr (sizeof(T) == 2 && N > 2) {
-            using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
-            Pair best = bits_of<Pair>(words[0]);
-            FUSED_UNROLL
-            for (int w = 1; w < WORDS; ++w) best = __hmax2(best, bits_of<Pair>(words[w]));
-            return Pack<T, 2>{{bits_of<u32>(best)}}.max();
-        }
-#endif
-        Wide<T> best = (*this)[0];
-        FUSED_UNROLL
-        for (int i = 1; i < N; ++i) best = fmax(best, (*this)[i]);
-        return best;
-    }
-
     FUSED_INLINE Bits bits(int i) const {
         if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
         else return Bits(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));
@@ -158,16 +150,83 @@ template <class T, class Shape> struct Batch {
 
     FUSED_INLINE auto operator()(int u, int i) const { return packs[u][i]; }
 
-    // `value(u, i)` for each element of the tile.
+    // `value(u, i)` for each element that the tile has.
     template <class F> static FUSED_INLINE Batch of(const Shape& tile, F value) {
         Batch batch{};
         batch.set(tile, value);
         return batch;
     }
 
+    // Unlike `each_pack` it has no early exit, at which all packs would be copied.
     template <class F> FUSED_INLINE void set(const Shape& tile, F value) {
-        tile.each_pack([&](int u) { packs[u] = Packed::of([&](int i) { return value(u, i); }); });
+        FUSED_UNROLL
+        for (int u = 0; u < Shape::U; ++u) {
+            if (tile.present(u - u % Shape::GROUP)) packs[u] = Packed::of([&](int i) { return value(u, i); });
+        }
     }
+
+    // For what is cheaper to compute than to skip.
+    template <class F> FUSED_INLINE void set_all(F value) {
+        FUSED_UNROLL
+        for (int u = 0; u < Shape::U; ++u) packs[u] = Packed::of([&](int i) { return value(u, i); });
+    }
+
+    // The largest value that is not NaN, or −inf.
+    FUSED_INLINE Wide<T> max(const Shape& tile) const {
+        Maximum best;
+        FUSED_UNROLL
+        for (int u = 0; u < Shape::U; ++u) {
+            if (tile.present(u - u % Shape::GROUP)) best.take(packs[u]);
+        }
+        return best.value();
+    }
+
+    FUSED_INLINE Wide<T> max_of_pack(int u) const {
+        Maximum best;
+        best.take(packs[u]);
+        return best.value();
+    }
+
+    // At least the largest magnitude, or NaN if there is one. Absent packs must hold 0.
+    FUSED_INLINE Wide<T> peak() const {
+        Wide<T> peak = 0;
+        if constexpr (PAIRED) {
+            Pair both = Packed::template bits_of<Pair>(0);
+            FUSED_UNROLL
+            for (const Packed& pack : packs) {
+                FUSED_UNROLL
+                for (u32 word : pack.words) both = __hmax2_nan(both, __habs2(Packed::template bits_of<Pair>(word)));
+            }
+            peak = Wide<T>(both.x) + Wide<T>(both.y);
+        } else {
+            FUSED_UNROLL
+            for (int at = 0; at < Shape::U * Shape::N; ++at) peak += fabs(packs[at / Shape::N][at % Shape::N]);
+        }
+        return peak;
+    }
+
+  private:
+    // Halves are compared two at a time.
+    static constexpr bool PAIRED = SINCE_AMPERE && sizeof(T) == 2 && Shape::N > 1;
+    using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+
+    struct Maximum {
+        Wide<T> single = -inf<Wide<T>>;
+        u32 both = std::is_same_v<T, f16> ? 0xfc00fc00 : 0xff80ff80;
+
+        FUSED_INLINE void take(const Packed& pack) {
+            FUSED_UNROLL
+            for (int i = 0; i < Shape::N; i += 1 + PAIRED) {
+                if constexpr (PAIRED) both = Packed::template bits_of<u32>(__hmax2(Packed::template bits_of<Pair>(both), Packed::template bits_of<Pair>(pack.words[i / 2])));
+                else single = fmax(single, pack[i]);
+            }
+        }
+
+        FUSED_INLINE Wide<T> value() const {
+            if constexpr (PAIRED) return fmax(Pack<T, 2>{{both}}[0], Pack<T, 2>{{both}}[1]);
+            else return single;
+        }
+    };
 };
 
 }  // namespace fused

@@ -66,10 +66,8 @@ template <class Op> struct Walker {
     FUSED_INLINE bool in_phase(u32 phase) const { return walk.phases & phase; }
 
     FUSED_INLINE Row row_at(u64 segment) const {
-        Row row;
-        row.index = team.row;
-        row.segment = Op::SEGMENTS ? team.row * walk.segments + segment : team.row;
-        row.offsets = locate<X, OUT, OUT + 1>(params, row.segment);
+        const Place place(params, Op::SEGMENTS ? team.row * walk.segments + segment : team.row);
+        Row row = {team.row, place, {place.offset(params, X), Op::STORES ? place.offset(params, OUT) : 0}};
         int shift = 0;
         if constexpr (N > 1 && !Op::IN_CHUNKS) {
             constexpr int ANCHOR = Op::STORES ? OUT : X;
@@ -87,7 +85,7 @@ template <class Op> struct Walker {
     FUSED_INLINE int span() const { return team.lanes * N * Shape::U; }
 
     template <class S = Shape> FUSED_INLINE S tile_at(int col, Range range) const {
-        return S::template at<Op::IN_CHUNKS ? 32 : 1>(col, team.lane, team.lanes, range);
+        return S::template at<Op::IN_CHUNKS ? 32 : 1>(col, {team.lane, team.lanes, walk.lane_reciprocal}, range);
     }
 
     // The whole packs that hold a range. An empty range has none.
@@ -138,8 +136,8 @@ template <class Op> struct Walker {
                 const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
                 if (gap.begin >= gap.end) continue;
                 FUSED_ROLLED
-                for (int col = gap.begin & -N; col < gap.end; col += team.lanes * N) {
-                    op.output.store(tile_at<Tile<N, 1>>(col, gap), [&](int, int) { return op.outside(); });
+                for (int col = gap.begin & -N; col < gap.end; col += team.lanes * N * 4) {
+                    op.output.store(tile_at<Tile<N, 4>>(col, gap), [&](int, int) { return op.outside(); });
                 }
             }
         }
@@ -158,8 +156,7 @@ template <class Op> struct Walker {
         auto row = row_at(segment);
         if constexpr (N > 1) {
             // The cache stays coherent, so it may be filled while the kernel ahead still runs.
-            const u32 block = in_phase(phase::CLUSTER) ? blockIdx.x * gridDim.y : (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-            if (block < walk.early_blocks) strand<typename Op::Input>(params[X], row.template start<N, X>(params)).template prefetch<Shape>(0, team.lane, row.range);
+            if (blockIdx.x < walk.early_blocks) strand<typename Op::Input>(params[X], row.template start<N, X>(params)).template prefetch<Shape>(0, team.lane, row.range);
         }
         wait_for_inputs();
         Op op(params, row, team.lane);

@@ -72,7 +72,7 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
         const Operand &ids = params[log_probs::TOKENS], &chunks = params[log_probs::CHUNK_MAXIMA];
         maxima = chunks.as<W>() + index * chunks.step + row.origin / (32 * N);
         if (params[log_probs::TEMPERATURES].bound()) {
-            const W temperature = read_float<W>(params[log_probs::TEMPERATURES], locate<log_probs::TEMPERATURES>(params, index)[0]);
+            const W temperature = read_float<W>(params[log_probs::TEMPERATURES], row.place.offset(params, log_probs::TEMPERATURES));
             const W inverse = fmin(fmax(1 / temperature, W(1e-37)), W(1e37));
             unit = temperature == 0 ? 1 : temperature > 0 ? inverse : not_a_number<W>;
         }
@@ -80,7 +80,7 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
         for (int t = 0; t < TOKENS; ++t) {
             chosen[t] = not_a_number<W>;
             if (t >= tokens) continue;
-            const i64 id = read_id(ids, row.offsets[log_probs::TOKENS] + (options.first_token + t) * ids.step);
+            const i64 id = read_id(ids, row.place.offset(params, log_probs::TOKENS) + (options.first_token + t) * ids.step);
             if (u64(id) >= u64(params.walk.cols)) continue;
             chosen[t] = W(params[X].as<T>()[row.offsets[X] + id * params[X].step]);
             in_range |= 1 << t;
@@ -104,9 +104,9 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
         const auto add = [&](int, int, W gap, W term) { state.tilt = fma(term, fmax(gap * rate(), underflow<W>), state.tilt); };
         if (options.has(flag::CAP)) {
             const auto z = Batch<W, Shape>::of(tile, [&](int u, int i) { return log_probs::capped(options, x(u, i)); });
-            state.normaliser = Normaliser<W>::template of<true>(z, tile, rate(), add);
+            state.normaliser = Normaliser<W>::of(z, tile, rate(), add);
         } else {
-            state.normaliser = Normaliser<W>::template of<true>(x, tile, rate(), add);
+            state.normaliser = Normaliser<W>::of(x, tile, rate(), add);
         }
         return state;
     }
@@ -141,7 +141,7 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
     FUSED_INLINE void save_maxima(const Kept& x, const Shape& tile) const {
         FUSED_UNROLL
         for (int u = 0; u < Shape::U; ++u) {
-            const W best = warp_max(tile.present(u) ? fmax(x.packs[u].max(), -inf<W>) : -inf<W>);
+            const W best = warp_max(tile.present(u) ? x.max_of_pack(u) : -inf<W>);
             if (threadIdx.x % 32 == 0 && tile.present(u)) maxima[u32(tile.col(u)) / (32 * N)] = best;
         }
     }

@@ -72,11 +72,11 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
           live(row.range),
           index(row.index),
           origin(row.origin),
-          targets_at(row.start<N, TARGETS>(params)) {
+          targets_at(Full && params.options.has(flag::PROBABILITIES) ? row.start<N, TARGETS>(params) : 0) {
         if (!options.has(flag::IDS)) return;
         // The logits are on their way while the target says whether they are needed.
         if (params.walk.phases & phase::FOLD) prefetch(live.begin, lane);
-        const i64 target = read_id(params[TARGETS], row.offsets[TARGETS]);
+        const i64 target = read_id(params[TARGETS], row.place.offset(params, TARGETS));
         if (options.ignores(target)) kind = Kind::Ignored;
         else if (u64(target) >= u64(options.classes)) kind = Kind::OutOfRange;
         if (kind == Kind::Ignored) live.end = live.begin;
@@ -99,19 +99,18 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
 
     FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
         State state = State::empty();
-        Values z = biased(x, tile);
         if constexpr (Full) {
+            // The weights are asked for before the logits are waited for.
+            Values weights{};
+            if (soft()) weights = soft_weights(tile);
+            Values z = biased(x, tile);
             if (capped()) z.set(tile, [&](int u, int i) { return Capped<W>(options, z(u, i)).value; });
-        }
-        state.normaliser = Normaliser<W>::template of<true>(z, tile, rate());
-        if constexpr (Full) {
-            if (!soft()) return state;
-            const Values weights = soft_weights(tile);
-            const W base = state.normaliser.base();
-            tile.each([&](int u, int i) {
+            state.normaliser = Normaliser<W>::of(z, tile, rate(), [&](int u, int i, W gap, W) {
                 state.mass += weights(u, i);
-                if (weights(u, i) != 0) state.gaps = fma(weights(u, i), base - z(u, i), state.gaps);
+                if (weights(u, i) != 0) state.gaps = fma(weights(u, i), -gap, state.gaps);
             });
+        } else {
+            state.normaliser = Normaliser<W>::of(x, tile, rate());
         }
         return state;
     }
@@ -146,7 +145,7 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         if (!Stores) return row;
 
         W upstream = options.grad_scale;
-        if (params[UPSTREAM].bound()) upstream *= params[UPSTREAM].as<W>()[locate<UPSTREAM>(params, index * params.walk.segments)[0]];
+        if (params[UPSTREAM].bound()) upstream *= params[UPSTREAM].as<W>()[Place(params, index * params.walk.segments).offset(params, UPSTREAM)];
         const W* factors = params[FACTORS].as<W>();
         row.of_loss = params[FACTORS].bound() ? upstream * factors[0] : upstream;
         row.of_z_loss = params[FACTORS].bound() ? upstream * factors[1] : upstream;
@@ -226,10 +225,11 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
 
     FUSED_INLINE Values biased(const Kept& x, const Shape& tile) const {
         if constexpr (Full) {
-            Values z = Values::of(tile, x);
+            Values z;
+            z.set_all(x);
             if (params[BIAS].bound()) {
                 const auto bias = strand<W>(params[BIAS], origin).load(tile, 0);
-                z.set(tile, [&](int u, int i) { return z(u, i) + bias(u, i); });
+                z.set_all([&](int u, int i) { return z(u, i) + bias(u, i); });
             }
             return z;
         } else {
@@ -247,9 +247,9 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         Values weights = class_weights(tile);
         if (options.has(flag::PROBABILITIES)) {
             const auto q = load_companion<T, false>(params[TARGETS], targets_at, tile);
-            weights.set(tile, [&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });
+            weights.set_all([&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });
         } else {
-            weights.set(tile, [&](int u, int i) { return weights(u, i) * W(options.share); });
+            weights.set_all([&](int u, int i) { return weights(u, i) * W(options.share); });
         }
         return weights;
     }

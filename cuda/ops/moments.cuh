@@ -60,9 +60,10 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
     FUSED_INLINE Kept load(const Shape& tile) const {
         Kept x = input.load(tile, 0);
         if constexpr (N == 1) {
-            tile.each_pack([&](int u) {
+            FUSED_UNROLL
+            for (int u = 1; u < Shape::U; ++u) {
                 if (!tile.present(u)) x.packs[u] = x.packs[0];
-            });
+            }
         } else if (!tile.whole(0)) {
             W pivot = 0;
             FUSED_UNROLL
@@ -75,7 +76,7 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
     FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
         if (!tile.present(0)) return State::empty();
         int elements = min(tile.lead + N, tile.range.end) - max(tile.lead, tile.range.begin);
-        tile.each_pack([&](int u) { elements += u > 0 && tile.holds(u, 0) ? N : 0; });
+        elements += max(tile.packs - 1, 0) * N;
 
         const W count = elements, pivot = x(0, 0);
         W mean, squares;
@@ -114,9 +115,9 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
     FUSED_INLINE Result finish(State state) const {
         Result row = {state};
         if constexpr (Stores) {
-            const auto at = locate<MEAN_UPSTREAM, VARIANCE_UPSTREAM>(params, index * params.walk.segments);
-            const W upstream = params[VARIANCE_UPSTREAM].as<W>()[at[1]];
-            row.offset = params[MEAN_UPSTREAM].as<W>()[at[0]] / W(params.options.count);
+            const Place place(params, index * params.walk.segments);
+            const W upstream = params[VARIANCE_UPSTREAM].as<W>()[place.offset(params, VARIANCE_UPSTREAM)];
+            row.offset = params[MEAN_UPSTREAM].as<W>()[place.offset(params, MEAN_UPSTREAM)] / W(params.options.count);
             row.slope = upstream == 0 ? 0 : upstream / W(params.options.divisor) * (2 / State::QUARTER);
         }
         return row;

@@ -36,18 +36,17 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
           input(strand<T>(params[X], row.start<N, X>(params))),
           output{params[OUT], row.start<N, OUT>(params)},
           live(row.range) {
-        const u64 segment = row.segment;
-        if (params[SINKS].bound()) sink = read_float<W>(params[SINKS], locate<SINKS>(params, segment)[0]);
+        const auto at = [&](int slot) { return row.place.offset(params, slot); };
+        if (params[SINKS].bound()) sink = read_float<W>(params[SINKS], at(SINKS));
         if (params[QUERY].bound() || params[LENGTHS].bound()) {
-            const auto at = locate<QUERY, LENGTHS>(params, segment);
             i64 length = params.walk.cols;
-            if (params[LENGTHS].bound()) length = min(length, i64(params[LENGTHS].as<u32>()[at[1]]));
-            const i64 place = (params[QUERY].bound() ? at[0] : 0) + length - options.queries;
+            if (params[LENGTHS].bound()) length = min(length, i64(params[LENGTHS].as<u32>()[at(LENGTHS)]));
+            const i64 place = (params[QUERY].bound() ? at(QUERY) : 0) + length - options.queries;
             live = row.within(place - options.left, min(place + options.right + 1, length));
             position = place - row.origin;
         }
         if constexpr (Full) {
-            if (params[SLOPES].bound()) slope = read_float<W>(params[SLOPES], locate<SLOPES>(params, segment)[0]);
+            if (params[SLOPES].bound()) slope = read_float<W>(params[SLOPES], at(SLOPES));
             if (params[BIAS].bound()) bias_at = row.start<N, BIAS>(params);
             if (params[KEEP].bound()) keep_at = row.start<N, KEEP>(params);
             if (params[DROP].bound()) drop_at = row.start<N, DROP>(params);
@@ -56,8 +55,12 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
 
     FUSED_INLINE W rate() const { return W(options.unit) * per_nat<W>; }
 
+    // Whether the results are halves, which hide the error of a cheaper exponent.
+    FUSED_INLINE bool rough() const { return sizeof(T) == 2 && (!Full || params[OUT].dtype == params[X].dtype); }
+
     FUSED_INLINE Values scores(const Shape& tile) const {
-        const auto x = input.load(tile, -inf<W>);
+        // Beside a bias it is the bias that drops what the row lacks, and the input stays finite.
+        const auto x = input.load(tile, Full && params[BIAS].bound() ? 0 : -inf<W>);
         if constexpr (!Full) {
             return x;
         } else {
@@ -67,36 +70,35 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
             Batch<u8, Shape> flags{};
             if (params[flag_slot].bound()) flags = load_flags(flag_slot);
             Values z{};
-            if (params[BIAS].bound()) z = load_companion<T, false>(params[BIAS], bias_at, tile);
+            if (params[BIAS].bound()) z = load_companion<T, false>(params[BIAS], bias_at, tile, -inf<f32>);
 
             add_input(z, x, tile);
             if (!params[flag_slot].bound()) return z;
             FUSED_ROLLED
             for (int slot = flag_slot;; flags = load_flags(++slot)) {
-                z.set(tile, [&](int u, int i) { return flags(u, i) == (slot == KEEP) ? z(u, i) : -inf<W>; });
+                z.set_all([&](int u, int i) { return flags(u, i) == (slot == KEEP) ? z(u, i) : -inf<W>; });
                 if (slot == DROP || !params[DROP].bound()) return z;
             }
         }
     }
 
-    // How a row's powers become probabilities, and their logarithms.
+    // A probability is power · inverse, and its logarithm lacks `excess + state.log_sum()`.
     struct Finished {
-        W base, inverse, log_sum;
+        Normaliser<W> state;
+        W inverse, excess;
     };
 
-    FUSED_INLINE Finished finish_with_sink(Normaliser<W> state, bool log) const {
-        Finished row = {state.base(), state.inverse(), 0};
-        W excess = 0;
+    FUSED_INLINE Finished finish_with_sink(Normaliser<W> state) const {
+        W inverse = state.inverse(), excess = 0;
         if (params[SINKS].bound() && state.rest != -1) {
             const W above = sink == inf<W> ? not_a_number<W> : fma(-state.max, W(options.unit), sink);
             // Whichever of the sink and the max is smaller is scaled down, so nothing overflows.
             const W ratio = power(-fabs(above) * per_nat<W>);
             state.rest = above > 0 ? (1 + state.rest) * ratio : state.rest + ratio;
-            row.inverse = (above > 0 ? ratio : 1) * reciprocal(1 + state.rest);
+            inverse = (above > 0 ? ratio : 1) * reciprocal(1 + state.rest);
             excess = fmax(above, W(0));
         }
-        if (log) row.log_sum = excess + state.log_sum();
-        return row;
+        return {state, inverse, excess};
     }
 
   private:
@@ -107,10 +109,13 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
         };
         const auto sloped = [&](int u, int i) { return fma(-slope, fabs(W(position - tile.col(u)) - i), z(u, i)); };
         const W before = options.before;
-        if (options.has(flag::CAP)) set([&](int u, int i) { return Capped<W>(options, x(u, i)).value + sloped(u, i); });
-        else if (params[SLOPES].bound()) set([&](int u, int i) { return fma(x(u, i), before, sloped(u, i)); });
-        else if (params[BIAS].bound()) set([&](int u, int i) { return fma(x(u, i), before, z(u, i)); });
-        else z.set(tile, x);
+        if (options.has(flag::CAP)) {
+            set([&](int u, int i) { return Capped<W>(options, x(u, i)).value + sloped(u, i); });
+        } else if (params[SLOPES].bound() || (params[BIAS].bound() && !(x.peak() * before < W(1e30)))) {
+            set([&](int u, int i) { return fma(x(u, i), before, sloped(u, i)); });
+        } else {
+            z.set_all([&](int u, int i) { return fma(x(u, i), before, z(u, i)); });
+        }
     }
 };
 

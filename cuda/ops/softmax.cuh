@@ -20,22 +20,37 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
     FUSED_INLINE Kept load(const Shape& tile) const { return this->scores(tile); }
 
     FUSED_INLINE State fold(const Kept& z, const Shape& tile) const {
-        return log() ? State::template of<true>(z, tile, rate()) : State::template of<false>(z, tile, rate());
+        return State::roughly_if(this->rough() && !log(), z, tile, rate());
     }
 
     FUSED_INLINE State merge(State a, State b) const { return State::merge(a, b, rate()).state; }
-    FUSED_INLINE auto finish(State state) const { return this->finish_with_sink(state, log()); }
 
-    FUSED_INLINE void store(const Kept& z, const Shape& tile, const typename Base::Finished& row) const {
-        if (log() || isnan(row.inverse)) {
-            const W log_sum = isnan(row.inverse) ? row.inverse : row.log_sum, unit = options.unit, dropped = outside();
-            output.store(tile, [&](int u, int i) {
-                const W logarithm = fma(z(u, i) - row.base, unit, -log_sum);
-                return z(u, i) == -inf<W> ? dropped : logarithm;
+    // Probabilities of the input's dtype take a short cut, where `term` is not NaN. For halves it
+    // is added to the exponent, and otherwise it multiplies the power.
+    struct Result {
+        W base, term, log_sum;
+    };
+
+    FUSED_INLINE Result finish(State state) const {
+        const auto row = this->finish_with_sink(state);
+        W term = row.inverse;
+        if constexpr (sizeof(T) == 2) term = state.rest == -1 ? 0 : fma(-state.base(), rate(), __log2f(row.inverse));
+        const bool usual = !log() && (!Full || this->params[OUT].dtype == this->params[X].dtype) && State::is_moderate(term);
+        if (usual) return {state.base(), term, 0};
+        return {state.base(), not_a_number<W>, isnan(row.inverse) ? row.inverse : row.excess + row.state.log_sum()};
+    }
+
+    FUSED_INLINE void store(const Kept& z, const Shape& tile, const Result& row) const {
+        if (!isnan(row.term)) {
+            return output.as_input().store(tile, [&](int u, int i) {
+                return sizeof(T) == 2 ? power(fma(z(u, i), rate(), row.term)) : power((z(u, i) - row.base) * rate()) * row.term;
             });
-        } else {
-            output.store(tile, [&](int u, int i) { return power((z(u, i) - row.base) * rate()) * row.inverse; });
         }
+        const W unit = options.unit;
+        output.store(tile, [&](int u, int i) {
+            const W any = fma(z(u, i) - row.base, unit, -row.log_sum), logarithm = z(u, i) == -inf<W> ? -inf<W> : any;
+            return log() ? logarithm : power(logarithm * per_nat<W>);
+        });
     }
 };
 
@@ -85,7 +100,7 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
             // A dropped position may hold anything upstream.
             if (kept.z(u, i) != -inf<W>) dot = fma(log() ? 1 : term, kept.upstream(u, i), dot);
         };
-        const auto normaliser = Normaliser<W>::template of<false>(kept.z, tile, rate(), add);
+        const auto normaliser = Normaliser<W>::of(kept.z, tile, rate(), add);
         return {normaliser, dot};
     }
 
@@ -95,8 +110,8 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
     }
 
     FUSED_INLINE Result finish(State state) const {
-        const auto row = this->finish_with_sink(state.normaliser, false);
-        return {row.base, row.inverse, state.dot * row.inverse};
+        const auto row = this->finish_with_sink(state.normaliser);
+        return {state.normaliser.base(), row.inverse, state.dot * row.inverse};
     }
 
     FUSED_INLINE void store(const Kept& kept, const Shape& tile, const Result& row) const {

@@ -22,9 +22,8 @@ template <class Shape, class T> FUSED_INLINE Wide<T> max_of(const Operand& opera
     Wide<T> best = -inf<Wide<T>>;
     FUSED_ROLLED
     for (int col = 0; col < len; col += Shape::N * Shape::U) {
-        const Shape tile = Shape::at(col, 0, 1, {0, len});
-        const auto batch = values.load(tile, -inf<Wide<T>>);
-        tile.each_pack([&](int u) { best = fmax(best, batch.packs[u].max()); });
+        const Shape tile = Shape::at(col, {0, 1, 1 << 24}, {0, len});
+        best = fmax(best, values.load(tile, -inf<Wide<T>>).max(tile));
     }
     return best;
 }
@@ -39,7 +38,7 @@ template <class T> FUSED_INLINE void top_k(const Params& params) {
     Candidate<W>* const candidates = reinterpret_cast<Candidate<W>*>(shared_memory);
     Candidate<W>* const leaders = candidates + blockDim.x;
 
-    const i64 row_at = locate<X>(params, blockIdx.x)[0], step = params[X].step;
+    const i64 row_at = Place(params, blockIdx.x).offset(params, X), step = params[X].step;
     const Operand maxima = {params[CHUNK_MAXIMA].data, 1};
     const i64 maxima_at = blockIdx.x * params[CHUNK_MAXIMA].step;
 

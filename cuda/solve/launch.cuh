@@ -53,6 +53,7 @@ template <class Op> static void launch(Params params, u32 phases, i64 pieces = 1
     walk.phases = phases;
     walk.piece_cols = parts(parts(walk.cols + N, pieces), 32 * N) * 32 * N;
     walk.lanes = by_warps ? 32 : THREADS;
+    walk.lane_reciprocal = (1 << 24) / walk.lanes;
     walk.lane_bits = by_warps ? 5 : 31;
     walk.block_rows = THREADS / walk.lanes;
     const dim3 grid(parts(walk.rows, walk.block_rows), pieces);

@@ -84,7 +84,9 @@ pub struct Walk {
     pub rank: u32,
     pub entry_words: u32,
     /// The first blocks ask the cache for their input before the kernel ahead has ended.
-    pub early_blocks: u64,
+    pub early_blocks: u32,
+    /// `2^24 / lanes`, rounded up.
+    pub lane_reciprocal: u32,
 }
 
 mod flag {

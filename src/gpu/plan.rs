@@ -30,6 +30,8 @@ pub struct Work {
     pub segments: usize,
     /// The columns of a segment, and those before it that its first pack may reach back to.
     pub cols: usize,
+    /// The most of them that a window lets a row read.
+    pub live_cols: usize,
     pub element_bytes: usize,
     /// Whether what is read of a segment may start within a pack.
     pub ragged: bool,
@@ -39,6 +41,8 @@ pub struct Work {
     pub side_by_side: usize,
     /// The kernel needs whole warps on a row.
     pub whole_warps: bool,
+    /// The kernel has every option.
+    pub full: bool,
     pub folds: bool,
     pub stores: bool,
 }
@@ -110,7 +114,7 @@ impl Plan {
             limits,
             tuning,
             abreast,
-            batches: work.cols.div_ceil(tile.batch()).max(1),
+            batches: work.live_cols.div_ceil(tile.batch()).max(1),
         };
         planner.in_one_launch().unwrap_or_else(|| planner.split())
     }
@@ -146,14 +150,14 @@ impl Planner<'_> {
 
         let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes)));
         // If the GPU has a thread for every batch, nothing is gained by taking them in turn.
-        let lanes = match work.rows.saturating_mul(self.batches) <= self.full_wave() {
-            true => lanes.max(self.lanes_in(tuning.register_threads)),
+        let lanes = match self.all_batches() <= self.full_wave() {
+            true => lanes.max(self.lanes_in(tuning.most_threads)),
             false => lanes,
         };
         let mut plan = self.cut(lanes, pieces.min(cluster), 1);
         let threads = work.rows.saturating_mul(plan.team.lanes * plan.pieces);
         let slow = plan.batches.saturating_mul(work.segments) > tuning.split_batches;
-        if (threads < self.full_wave() && slow) || plan.piece_cols > MOST_PIECE_COLS {
+        if (threads < self.full_wave() / 2 && slow) || plan.piece_cols > MOST_PIECE_COLS {
             return None;
         }
         plan.stash_batches = stash.min(plan.batches - 1);
@@ -168,21 +172,22 @@ impl Planner<'_> {
 
     /// The lanes and pieces that hold a row, or as much of it as a cluster can.
     fn holding(&self, depth: usize, cluster: usize) -> (usize, usize) {
-        if self.batches <= self.lanes_in(self.tuning.register_threads) {
-            return (self.batches, 1);
-        }
-        let mut lanes = self.lanes_in(self.tuning.holding_threads);
-        if self.batches > lanes * depth * cluster {
-            lanes = self.lanes_in(self.tuning.register_threads).max(lanes);
-        }
+        let (work, tuning) = (self.work, self.tuning);
+        let share = [tuning.thread_bytes, tuning.full_thread_bytes][usize::from(work.full)];
+        let threads = match (self.bytes() / share).max(1) {
+            few @ ..WARP => 1 << few.ilog2(),
+            many => many / WARP * WARP,
+        };
+        let lanes = (threads / self.abreast).max(self.batches.div_ceil(depth));
+        let lanes = lanes.min(self.lanes_in(tuning.holding_threads));
+        let lanes = lanes.max(self.batches.div_ceil(depth * cluster));
+        let lanes = lanes.min(self.lanes_in(tuning.most_threads));
         (lanes, self.batches.div_ceil(lanes * depth))
     }
 
     fn streaming_lanes(&self) -> usize {
-        let waves = self.work.rows.saturating_mul(self.batches) / self.full_wave();
-        let lanes = self
-            .batches
-            .div_ceil(waves.clamp(1, self.tuning.streaming_batches));
+        let depth = (self.all_batches() / self.full_wave()).clamp(1, self.tuning.streaming_batches);
+        let lanes = self.batches.div_ceil(depth);
         lanes.min(self.lanes_in(self.tuning.streaming_threads))
     }
 
@@ -241,17 +246,26 @@ impl Planner<'_> {
         self.limits.processors * self.limits.resident_threads
     }
 
+    fn all_batches(&self) -> usize {
+        let segments = self.work.rows.saturating_mul(self.work.segments);
+        segments.saturating_mul(self.batches)
+    }
+
+    /// Of one segment of each of the rows abreast.
+    fn bytes(&self) -> usize {
+        let column = self.work.element_bytes * self.abreast;
+        self.work.live_cols.saturating_mul(column)
+    }
+
     /// The parts of each row that would keep the whole GPU busy.
     fn wanted_parts(&self, lanes: usize) -> usize {
-        let threads = self.full_wave() * self.tuning.waves;
+        let (wave, tuning) = (self.full_wave(), self.tuning);
+        let threads = self.all_batches() / tuning.streaming_batches;
+        let threads = threads.clamp(wave, wave * tuning.waves);
         (threads / self.work.rows.saturating_mul(lanes)).max(1)
     }
 
     fn useful_pieces(&self, wanted: usize) -> usize {
-        let bytes = self
-            .work
-            .cols
-            .saturating_mul(self.work.element_bytes * self.abreast);
-        wanted.min(bytes / self.tuning.piece_bytes).max(1)
+        wanted.min(self.bytes() / self.tuning.piece_bytes).max(1)
     }
 }

@@ -8,7 +8,7 @@ use super::tuning::Tuning;
 use super::variant::{Family, Tile, Variant};
 use super::{Binding, Gpu, Launch};
 use crate::backend::error;
-use crate::job::kernels::{OUT, X, loss, softmax};
+use crate::job::kernels::{OUT, X, loss};
 use crate::job::{self, Job, Kernel, Memory};
 
 /// No state has more wide values.
@@ -88,10 +88,12 @@ fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
         let nearer = |axis: &&job::Axis| axis.strides[slot] < rows.run.strides[slot];
         rows.outer.last().filter(nearer).map(|axis| axis.size)
     };
-    let (left, banded) = match job.kernel {
-        Kernel::Softmax(options) => (options.left, job.dtype(softmax::QUERY).is_some()),
-        _ => (usize::MAX, false),
+    let (left, right) = match job.kernel {
+        Kernel::Softmax(options) => (options.left, options.right),
+        _ => (usize::MAX, usize::MAX),
     };
+    // With the query itself, and the pack that it may start in.
+    let band = left.saturating_add(right).saturating_add(tile.pack);
     let sharded = matches!(job.kernel, Kernel::Loss(_)) && job.dtype(loss::SHARDS).is_some();
     let (folds, stores) = (variant.family != Family::Convert && !sharded, slot == OUT);
     let lead_in = if whole_warps {
@@ -99,21 +101,20 @@ fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
     } else {
         lead_in(job, tile.pack)
     };
+    let cols = usize::from(folds || stores) * (rows.run.size + lead_in);
     Work {
         rows: rows.count(),
         segments: rows.segment_count(),
-        cols: if folds || stores {
-            rows.run.size + lead_in
-        } else {
-            0
-        },
+        cols,
+        live_cols: cols.min(band),
         ragged: lead_in > 0 || (left < usize::MAX && tile.pack > 1),
-        banded,
+        banded: left.min(right) < usize::MAX,
         element_bytes: variant.dtype.size_in_bytes(),
         side_by_side: apart(slot)
             .filter(|_| !whole_warps && !variant.packed)
             .unwrap_or(1),
         whole_warps,
+        full: variant.full,
         folds,
         stores,
     }
@@ -134,10 +135,8 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
     fn walk(&mut self, plan: &Plan, tile: &Tile) -> Result<()> {
         let when = |condition: bool, phase: u32| if condition { phase } else { 0 };
         let store = when(self.work.stores, phase::STORE);
-        let prefetch = when(
-            plan.batches >= self.tuning.prefetch_batches,
-            phase::PREFETCH,
-        );
+        let level = if plan.stash_batches > 0 { 1 } else if self.work.full { 2 } else { 3 };
+        let prefetch = when(plan.batches > 1 && self.tuning.prefetch >= level, phase::PREFETCH);
         let fold = when(self.work.folds, phase::FOLD | prefetch);
         if plan.parts() == 1 || plan.clustered || !self.work.folds {
             return self.start(
@@ -248,7 +247,8 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.stash_batches = plan.stash_batches as u32;
         let wave = self.limits.processors * (self.limits.resident_threads / team.block_threads);
         let early = phases & phase::FOLD != 0 && !self.work.banded;
-        walk.early_blocks = (usize::from(early) * wave * self.tuning.early_waves) as u64;
+        walk.early_blocks = (usize::from(early) * wave * self.tuning.early_waves).div_ceil(plan.parts()) as u32;
+        walk.lane_reciprocal = (1usize << 24).div_ceil(team.lanes) as u32;
 
         let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;
         let blocks = self.work.rows.div_ceil(team.block_rows());

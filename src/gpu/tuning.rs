@@ -32,18 +32,22 @@ table! {
     shared_block: 128,
     /// Neighbouring rows go to this many neighbouring threads when the columns lie far apart.
     abreast: 32,
-    /// A row that this many threads hold in their registers is loaded all at once.
-    register_threads: 512,
-    /// The block for a wider row. Several to a multiprocessor let one load while another stores.
-    holding_threads: 256,
+    /// A thread that holds its share of a row takes at least this much, to pay for its set-up.
+    thread_bytes: 96,
+    /// The same for a kernel with every option, whose set-up costs more.
+    full_thread_bytes: 192,
+    /// The block for a wide row. Several to a multiprocessor let one load while another stores.
+    holding_threads: 128,
+    /// The block for a row that a cluster of those cannot hold, or when the GPU is nearly idle.
+    most_threads: 512,
     /// The batches that a thread may keep in shared memory, which it takes from the L1 cache.
     stash_batches: 3,
     /// The block for a row that is not held, since nothing is stored or it is read twice.
     streaming_threads: 256,
     /// A thread that holds nothing takes this many batches, to spread the cost of the merge.
     streaming_batches: 4,
-    /// From this many batches a thread, it pays to ask the cache for each one ahead of time.
-    prefetch_batches: 2,
+    /// Whether to ask the cache for each batch one ahead. 1 holding, 2 full, 3 all
+    prefetch: 2,
     /// The waves of blocks that prefetch while the kernel ahead ends. Later ones have no wait to use.
     early_waves: 1,
     /// The largest cluster. Larger ones wait longer for a place.
