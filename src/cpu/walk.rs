@@ -20,8 +20,7 @@ pub type Scratch<V> = [Buffer<V>; 4];
 const CHAIN: usize = 16;
 /// The most spans of a row that threads fold apart.
 const SPANS: usize = 64;
-
-/// Groups across lanes share cache lines and pages, so this many take each piece together.
+/// Groups across lanes share cache lines and pages, so up to this many take each piece together.
 const BUNDLE: usize = 32;
 
 /// A kernel. The methods that compute with vectors must be `#[inline(always)]`.
@@ -77,15 +76,16 @@ pub fn walk<V: Vector, O: Op<V>>(op: O, rows: &Rows, operands: &Operands) {
         return threads::share(threads, plan.groups, &|groups| walk.resident(groups));
     }
 
-    let bundle = if plan.across { BUNDLE } else { 1 };
+    let bundle = match plan.across {
+        true => plan.groups.div_ceil(threads).clamp(4, BUNDLE),
+        false => 1,
+    };
     let bundles = plan.groups.div_ceil(bundle);
-    let within = threads::worth(
-        plan.rows
-            .min(bundle * plan.group_rows)
-            .saturating_mul(width),
-    );
-    let (among, within) = match within == threads && bundles < 4 * threads && bundles % threads != 0
-    {
+    // The threads share each bundle's spans if whole bundles would leave more of them idle.
+    let rows = plan.rows.min(bundle * plan.group_rows);
+    let within = threads::worth(rows.saturating_mul(width)).min(plan.pieces.div_ceil(CHAIN));
+    let rounds = bundles.div_ceil(threads);
+    let (among, within) = match rounds <= 4 && within * rounds > bundles {
         true => (1, within),
         false => (threads, 1),
     };

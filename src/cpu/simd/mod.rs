@@ -145,17 +145,20 @@ pub fn dispatch(wide: DType, work: impl WithVector) {
 }
 
 fn usable<S: Isa>() -> bool {
-    #[cfg(test)]
+    #[cfg(any(test, feature = "test-hooks"))]
     if S::F32_LANES > LANE_LIMIT.get() {
         return false;
     }
     S::is_present()
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "test-hooks"))]
 thread_local! {
-    /// Rules out the instruction sets with more f32 lanes than this.
-    pub static LANE_LIMIT: std::cell::Cell<usize> = const { std::cell::Cell::new(MAX_LANES) };
+    /// Rules out the instruction sets with more f32 lanes than this: 8 leaves AVX2, and 1 plain code.
+    pub static LANE_LIMIT: std::cell::Cell<usize> = {
+        let lanes = std::env::var("CANDLE_FUSED_LANES").ok();
+        lanes.and_then(|lanes| lanes.parse().ok()).unwrap_or(MAX_LANES).into()
+    };
 }
 
 /// Asks for the cache line at any address, which need not be valid.
