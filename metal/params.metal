@@ -39,8 +39,8 @@ struct Walk {
     uint stash_batches;
     uint rank;
     uint entry_words;
-    uint early_blocks;
     uint lane_reciprocal;
+    uint padding;
 };
 
 enum Flag : uint {

@@ -36,7 +36,7 @@ union Scalar {
 };
 
 namespace phase {
-constexpr u32 FOLD = 1, GATHER = 2, CLUSTER = 4, SAVE = 8, STORE = 16, PREFETCH = 32;
+constexpr u32 FOLD = 1, GATHER = 2, CLUSTER = 4, SAVE = 8, STORE = 16, PREFETCH = 32, EARLY = 64;
 }
 
 struct Walk {
@@ -55,8 +55,8 @@ struct Walk {
     u32 stash_batches;
     u32 rank;
     u32 entry_words;
-    u32 early_blocks;
     u32 lane_reciprocal;
+    u32 padding;
 };
 
 namespace flag {

@@ -123,17 +123,23 @@ template <class T, bool Free> struct Output {
     const Operand& operand;
     i64 start;
 
+    FUSED_INLINE Strand<T> as_input() const { return strand<T>(operand, start); }
+
+    // Calls `use` with the output's strand.
+    template <class F> FUSED_INLINE void typed(F use) const {
+        if constexpr (Free) with_companion<T, true>(operand.dtype, [&](auto tag) { use(strand<FUSED_TYPE(tag)>(operand, start)); });
+        else use(as_input());
+    }
+
     // Rounds and stores `value(u, i)` for each element.
     template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
         if constexpr (Free) {
             const auto wide = Batch<Wide<T>, Shape>::of(tile, value);
-            with_companion<T, true>(operand.dtype, [&](auto tag) { strand<FUSED_TYPE(tag)>(operand, start).store(tile, wide); });
+            typed([&](auto output) { output.store(tile, wide); });
         } else {
             as_input().store(tile, value);
         }
     }
-
-    FUSED_INLINE Strand<T> as_input() const { return strand<T>(operand, start); }
 };
 
 }  // namespace fused

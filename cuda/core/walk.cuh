@@ -135,10 +135,12 @@ template <class Op> struct Walker {
             for (int side = 0; side < 2; ++side) {
                 const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
                 if (gap.begin >= gap.end) continue;
-                FUSED_ROLLED
-                for (int col = gap.begin & -N; col < gap.end; col += team.lanes * N * 4) {
-                    op.output.store(tile_at<Tile<N, 4>>(col, gap), [&](int, int) { return op.outside(); });
-                }
+                op.output.typed([&](auto output) {
+                    FUSED_ROLLED
+                    for (int col = gap.begin & -N; col < gap.end; col += team.lanes * N * 4) {
+                        output.store(tile_at<Tile<N, 4>>(col, gap), [&](int, int) { return op.outside(); });
+                    }
+                });
             }
         }
     }
@@ -156,7 +158,7 @@ template <class Op> struct Walker {
         auto row = row_at(segment);
         if constexpr (N > 1) {
             // The cache stays coherent, so it may be filled while the kernel ahead still runs.
-            if (blockIdx.x < walk.early_blocks) strand<typename Op::Input>(params[X], row.template start<N, X>(params)).template prefetch<Shape>(0, team.lane, row.range);
+            if (in_phase(phase::EARLY)) strand<typename Op::Input>(params[X], row.template start<N, X>(params)).template prefetch<Shape>(0, team.lane, row.range);
         }
         wait_for_inputs();
         Op op(params, row, team.lane);

@@ -109,6 +109,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
                 state.mass += weights(u, i);
                 if (weights(u, i) != 0) state.gaps = fma(weights(u, i), -gap, state.gaps);
             });
+            state.mass *= soft_unit();
+            state.gaps = weigh(soft_unit(), state.gaps);
         } else {
             state.normaliser = Normaliser<W>::of(x, tile, rate());
         }
@@ -181,30 +183,27 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         const W per_term = fma(row.of_loss, mass, row.of_z_loss) * row.inverse * scale;
         const Values values = biased(x, tile);
         if constexpr (Full) {
-            Values z = values, result = values, slopes{};
-            if (capped()) {
-                z.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).value; });
-                slopes.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).slope; });
-            }
+            Values z = values, result;
+            if (capped()) z.set(tile, [&](int u, int i) { return Capped<W>(options, values(u, i)).value; });
             // Logits that were computed a second time may round to just above the max.
             const auto term = [&](int u, int i) { return power(fmin(z(u, i) - row.base, W(0)) * rate()); };
             if (options.has(flag::SECOND_GRADIENT)) {
                 const W factor = row.of_loss * W(options.confidence), log_sum = row.state.normaliser.log_sum();
-                const Values weights = class_weights(tile);
-                result.set(tile, [&](int u, int i) { return factor * weights(u, i) * fma(row.base - z(u, i), W(options.unit), log_sum); });
+                result = class_weights(tile);
+                result.set(tile, [&](int u, int i) { return factor * result(u, i) * fma(row.base - z(u, i), W(options.unit), log_sum); });
             } else {
                 if (soft()) {
                     // In this order a confident row, whose weight and probability nearly agree, keeps its digits.
-                    const Values weights = soft_weights(tile);
+                    result = soft_weights(tile);
                     const W of_loss = row.of_loss * row.inverse * scale, of_z_loss = row.of_z_loss * row.inverse * scale;
                     result.set(tile, [&](int u, int i) {
-                        const W excess = fma(-weights(u, i), rest, fma(mass, term(u, i), -weights(u, i)));
+                        const W own = result(u, i) * soft_unit(), excess = fma(-own, rest, fma(mass, term(u, i), -own));
                         return fma(of_loss, excess, of_z_loss * term(u, i));
                     });
                 } else {
-                    result.set(tile, [&](int u, int i) { return term(u, i) * per_term; });
+                    result = Values::of(tile, [&](int u, int i) { return term(u, i) * per_term; });
                 }
-                if (capped()) result.set(tile, [&](int u, int i) { return result(u, i) * slopes(u, i); });
+                if (capped()) result.set(tile, [&](int u, int i) { return result(u, i) * Capped<W>(options, values(u, i)).slope; });
             }
             output.store(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? 0 : result(u, i); });
         } else if (isfinite(per_term)) {
@@ -243,13 +242,14 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         return Values::of(tile, [&](int u, int i) { return W(tile.holds(u, i)); });
     }
 
+    FUSED_INLINE W soft_unit() const { return options.has(flag::PROBABILITIES) ? 1 : W(options.share); }
+
+    // In that unit.
     FUSED_INLINE Values soft_weights(const Shape& tile) const {
         Values weights = class_weights(tile);
         if (options.has(flag::PROBABILITIES)) {
             const auto q = load_companion<T, false>(params[TARGETS], targets_at, tile);
             weights.set_all([&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });
-        } else {
-            weights.set_all([&](int u, int i) { return weights(u, i) * W(options.share); });
         }
         return weights;
     }

@@ -54,6 +54,8 @@ pub mod phase {
     pub const STORE: u32 = 16;
     /// Asks the cache for each batch one ahead.
     pub const PREFETCH: u32 = 32;
+    /// Asks it for the first batch too, before the kernel ahead has ended.
+    pub const EARLY: u32 = 64;
 }
 
 /// How threads are laid over the rows.
@@ -83,10 +85,9 @@ pub struct Walk {
     /// The entries of the table, and the words of each.
     pub rank: u32,
     pub entry_words: u32,
-    /// The first blocks ask the cache for their input before the kernel ahead has ended.
-    pub early_blocks: u32,
     /// `2^24 / lanes`, rounded up.
     pub lane_reciprocal: u32,
+    pub padding: u32,
 }
 
 mod flag {

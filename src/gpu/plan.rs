@@ -178,17 +178,26 @@ impl Planner<'_> {
             few @ ..WARP => 1 << few.ilog2(),
             many => many / WARP * WARP,
         };
-        let lanes = (threads / self.abreast).max(self.batches.div_ceil(depth));
-        let lanes = lanes.min(self.lanes_in(tuning.holding_threads));
-        let lanes = lanes.max(self.batches.div_ceil(depth * cluster));
+        // The nearest number of the usual blocks, which then grow or shrink to fit.
+        let usual = self.lanes_in(tuning.holding_threads);
+        let pieces = ((self.batches + usual * depth / 2) / (usual * depth)).clamp(1, cluster);
+        let needed = self.batches.div_ceil(pieces * depth);
+        let lanes = needed.max((threads / self.abreast / pieces).min(usual));
         let lanes = lanes.min(self.lanes_in(tuning.most_threads));
-        (lanes, self.batches.div_ceil(lanes * depth))
+        (lanes, self.batches.div_ceil(lanes * depth).max(pieces))
     }
 
+    /// A power of two, so that blocks fill a multiprocessor.
     fn streaming_lanes(&self) -> usize {
-        let depth = (self.all_batches() / self.full_wave()).clamp(1, self.tuning.streaming_batches);
-        let lanes = self.batches.div_ceil(depth);
-        lanes.min(self.lanes_in(self.tuning.streaming_threads))
+        let tuning = self.tuning;
+        let depth = self.all_batches() / (self.full_wave() * tuning.least_waves);
+        let depth = depth.min(tuning.streaming_batches) / self.work.segments;
+        let block = tuning.streaming_threads.min(self.limits.resident_threads / tuning.streaming_blocks);
+        let most = 1 << self.lanes_in(block).ilog2();
+        match depth {
+            ..=1 => self.batches.min(most),
+            _ => most.min(1 << self.batches.div_ceil(depth).ilog2()),
+        }
     }
 
     /// Any number of blocks to a row, which meet through partial states in memory.
@@ -204,7 +213,7 @@ impl Planner<'_> {
         )
     }
 
-    /// Even parts, and no more than `lanes` lanes that take even shares of each.
+    /// Even parts, each for no more lanes than it has batches.
     fn cut(&self, lanes: usize, pieces: usize, groups: usize) -> Plan {
         let (work, tile) = (self.work, self.tile);
         let cols = work.cols.max(1);
@@ -212,14 +221,15 @@ impl Planner<'_> {
         let group_segments = work.segments.div_ceil(groups);
 
         let batches = piece_cols.min(cols).div_ceil(tile.batch());
+        let usual = [self.tuning.reading_lanes, self.tuning.storing_lanes][usize::from(work.stores)];
         let least = match (work.whole_warps, self.abreast) {
             (true, _) => WARP,
-            (_, 1) => self.tuning.least_lanes.min(cols.div_ceil(tile.pack)),
+            (_, 1) => usual.min(cols.div_ceil(tile.pack)),
             _ => 1,
         };
         // A thread can take only one pack that the end of a row cuts.
         let least = least.max(1 + usize::from(work.ragged && cols > tile.pack));
-        let lanes = batches.div_ceil(batches.div_ceil(lanes)).max(least);
+        let lanes = lanes.min(batches).max(least);
         let team = Team::new(lanes, self.abreast, self.limits, self.tuning);
         Plan {
             team,

@@ -135,9 +135,10 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
     fn walk(&mut self, plan: &Plan, tile: &Tile) -> Result<()> {
         let when = |condition: bool, phase: u32| if condition { phase } else { 0 };
         let store = when(self.work.stores, phase::STORE);
-        let level = if plan.stash_batches > 0 { 1 } else if self.work.full { 2 } else { 3 };
-        let prefetch = when(plan.batches > 1 && self.tuning.prefetch >= level, phase::PREFETCH);
-        let fold = when(self.work.folds, phase::FOLD | prefetch);
+        // A plain kernel that only reads has enough loads in flight without this.
+        let ahead = plan.batches > 1 && (plan.stash_batches > 0 || self.work.full);
+        let early = when(self.work.stores && !self.work.banded, phase::EARLY);
+        let fold = when(self.work.folds, phase::FOLD | when(ahead, phase::PREFETCH | early));
         if plan.parts() == 1 || plan.clustered || !self.work.folds {
             return self.start(
                 plan,
@@ -245,9 +246,6 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.block_rows = team.block_rows() as u32;
         walk.stash_offset = (exchange / 16) as u32;
         walk.stash_batches = plan.stash_batches as u32;
-        let wave = self.limits.processors * (self.limits.resident_threads / team.block_threads);
-        let early = phases & phase::FOLD != 0 && !self.work.banded;
-        walk.early_blocks = (usize::from(early) * wave * self.tuning.early_waves).div_ceil(plan.parts()) as u32;
         walk.lane_reciprocal = (1usize << 24).div_ceil(team.lanes) as u32;
 
         let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;

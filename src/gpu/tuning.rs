@@ -26,8 +26,10 @@ table! {
     ragged_bytes: 48,
     /// 1 takes the kernel that has every option even where none is set, which only tests want.
     always_full: 0,
-    /// Fewer lanes to a row would each touch half a sector of memory.
-    least_lanes: 2,
+    /// Fewer lanes to a row would each read half a sector of memory.
+    reading_lanes: 2,
+    /// Stores to parts of a line cost more than loads, since no cache joins them on the way.
+    storing_lanes: 4,
     /// The block that teams of up to a warp share. Small blocks make way for new ones sooner.
     shared_block: 128,
     /// Neighbouring rows go to this many neighbouring threads when the columns lie far apart.
@@ -44,12 +46,12 @@ table! {
     stash_batches: 3,
     /// The block for a row that is not held, since nothing is stored or it is read twice.
     streaming_threads: 256,
+    /// With fewer such blocks to a multiprocessor, it idles whenever one of them merges.
+    streaming_blocks: 3,
     /// A thread that holds nothing takes this many batches, to spread the cost of the merge.
     streaming_batches: 4,
-    /// Whether to ask the cache for each batch one ahead. 1 holding, 2 full, 3 all
-    prefetch: 2,
-    /// The waves of blocks that prefetch while the kernel ahead ends. Later ones have no wait to use.
-    early_waves: 1,
+    /// It takes fewer where that would leave fewer waves than this, of which the last is part idle.
+    least_waves: 2,
     /// The largest cluster. Larger ones wait longer for a place.
     cluster: 16,
     /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.
