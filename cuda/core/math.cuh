@@ -78,6 +78,12 @@ template <class W> struct Capped {
         value = fabs(x) == inf<W> ? x : copysign(fma(-cap, decay, cap) * inverse, x);
         slope = 4 * decay * inverse * inverse;
     }
+
+    // The value in fewer steps, with twice the error.
+    static FUSED_INLINE W roughly(const Options& options, W x) {
+        const W cap = options.cap, value = fma(-2 * cap, reciprocal(1 + power(x * W(options.cap_rate))), cap);
+        return fabs(x) == inf<W> ? x : value;
+    }
 };
 
 }  // namespace fused

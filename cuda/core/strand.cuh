@@ -89,10 +89,11 @@ template <class T> struct Strand {
         });
     }
 
-    // Asks the L2 cache for a lane's share of the batch from `col` on.
+    // Asks the L2 cache for a lane's share of the batch from `col` on. Asking twice for a line is dear.
     template <class Shape> FUSED_INLINE void prefetch(int col, int lane, Range range) const {
-        const int own = col + lane * Shape::N * Shape::U;
-        if (Shape::N > 1 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address<Shape::N>(own)));
+        constexpr int SHARE = Shape::N * Shape::U, LINE = 128 / sizeof(T);
+        const int own = col + lane * SHARE;
+        if (Shape::N > 1 && lane * SHARE % LINE == 0 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address<Shape::N>(own)));
     }
 
   private:

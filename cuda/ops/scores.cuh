@@ -110,9 +110,8 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
         const auto sloped = [&](int u, int i) { return fma(-slope, fabs(W(position - tile.col(u)) - i), z(u, i)); };
         const W before = options.before;
         if (options.has(flag::CAP)) {
-            const auto capped = [&](int u, int i) { return Capped<W>(options, x(u, i)).value; };
-            if (params[SLOPES].bound() || params[BIAS].bound()) set([&](int u, int i) { return capped(u, i) + sloped(u, i); });
-            else z.set(tile, capped);
+            if (rough() && !params[SLOPES].bound() && !params[BIAS].bound()) z.set(tile, [&](int u, int i) { return Capped<W>::roughly(options, x(u, i)); });
+            else set([&](int u, int i) { return Capped<W>(options, x(u, i)).value + sloped(u, i); });
         } else if (params[SLOPES].bound() || (params[BIAS].bound() && !(x.peak() * before < W(1e30)))) {
             set([&](int u, int i) { return fma(x(u, i), before, sloped(u, i)); });
         } else {

@@ -149,6 +149,11 @@ impl Planner<'_> {
         };
 
         let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes)));
+        // Blocks spread evenly only in clusters of a power of two, which matters over few waves.
+        let pieces = match self.all_batches() <= self.full_wave() * tuning.least_waves {
+            true => pieces.next_power_of_two(),
+            false => pieces,
+        };
         // If the GPU has a thread for every batch, nothing is gained by taking them in turn.
         let lanes = match self.all_batches() <= self.full_wave() {
             true => lanes.max(self.lanes_in(tuning.most_threads)),
@@ -192,7 +197,9 @@ impl Planner<'_> {
         let tuning = self.tuning;
         let depth = self.all_batches() / (self.full_wave() * tuning.least_waves);
         let depth = depth.min(tuning.streaming_batches) / self.work.segments;
-        let block = tuning.streaming_threads.min(self.limits.resident_threads / tuning.streaming_blocks);
+        let block = tuning
+            .streaming_threads
+            .min(self.limits.resident_threads / tuning.streaming_blocks);
         let most = 1 << self.lanes_in(block).ilog2();
         match depth {
             ..=1 => self.batches.min(most),
@@ -221,10 +228,11 @@ impl Planner<'_> {
         let group_segments = work.segments.div_ceil(groups);
 
         let batches = piece_cols.min(cols).div_ceil(tile.batch());
-        let usual = [self.tuning.reading_lanes, self.tuning.storing_lanes][usize::from(work.stores)];
+        let usual =
+            [self.tuning.reading_lanes, self.tuning.storing_lanes][usize::from(work.stores)];
         let least = match (work.whole_warps, self.abreast) {
             (true, _) => WARP,
-            (_, 1) => usual.min(cols.div_ceil(tile.pack)),
+            (_, 1) => usual.min(cols.div_ceil(tile.pack * self.tuning.lane_packs)),
             _ => 1,
         };
         // A thread can take only one pack that the end of a row cuts.

@@ -137,8 +137,12 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         let store = when(self.work.stores, phase::STORE);
         // A plain kernel that only reads has enough loads in flight without this.
         let ahead = plan.batches > 1 && (plan.stash_batches > 0 || self.work.full);
-        let early = when(self.work.stores && !self.work.banded, phase::EARLY);
-        let fold = when(self.work.folds, phase::FOLD | when(ahead, phase::PREFETCH | early));
+        let large = plan.team.lanes >= self.tuning.early_lanes;
+        let early = when(large && self.work.stores && !self.work.banded, phase::EARLY);
+        let fold = when(
+            self.work.folds,
+            phase::FOLD | when(ahead, phase::PREFETCH | early),
+        );
         if plan.parts() == 1 || plan.clustered || !self.work.folds {
             return self.start(
                 plan,

@@ -30,6 +30,10 @@ table! {
     reading_lanes: 2,
     /// Stores to parts of a line cost more than loads, since no cache joins them on the way.
     storing_lanes: 4,
+    /// Neither is worth a lane that would then have under half this many packs.
+    lane_packs: 6,
+    /// A team this large prefetches its first batch too, in whole lines, while it sets up.
+    early_lanes: 64,
     /// The block that teams of up to a warp share. Small blocks make way for new ones sooner.
     shared_block: 128,
     /// Neighbouring rows go to this many neighbouring threads when the columns lie far apart.
@@ -55,7 +59,7 @@ table! {
     /// The largest cluster. Larger ones wait longer for a place.
     cluster: 16,
     /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.
-    waves: 4,
+    waves: 16,
     /// A smaller piece of a row is not worth a block of its own.
     piece_bytes: 8192,
     /// On an idle GPU, more batches a thread than this take longer than a second launch.
