@@ -2,6 +2,7 @@
 
 mod arguments;
 mod limits;
+mod softmax;
 
 use candle_core::{DType, Tensor};
 
