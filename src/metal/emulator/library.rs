@@ -126,7 +126,7 @@ fn attributes(source: &str) -> Outcome<Vec<&str>> {
     Ok(opened.filter_map(|rest| rest.split("]]").next()).collect())
 }
 
-/// That each field lies where the host has it.
+/// That each field that a kernel reads lies where the host has it.
 fn layout_checks() -> String {
     let mut checks = String::new();
     macro_rules! fields {
