@@ -276,12 +276,19 @@ impl<'a> Tile<'a> {
         })
     }
 
-    /// The memory of an operand in this tile, if `now`, or else in one that the walk will soon reach.
+    /// The memory of an operand in a tile that the walk will soon reach: this very one if it is
+    /// wanted `now`, and takes long enough.
     #[inline(always)]
     pub fn ahead<V: Vector>(&self, slot: usize, now: bool) -> Ahead {
         let (plan, mut grid) = (self.plan, self.grid_of::<V>(slot));
+        if plan.across && grid.lane_stride == self.cols && grid.vector_stride == 1 {
+            // Short rows that follow one another are one stream.
+            grid.start += 8 * V::LANES * self.cols;
+            grid.vector_stride = V::LANES;
+            return Ahead::new(self.array(slot), &grid);
+        }
         grid.start += match plan.across {
-            _ if now => 0,
+            _ if now && self.strip_count() * grid.vectors >= TILE / 2 => 0,
             true if plan.neighbours.axis.size <= 4 * V::LANES => self.cols * grid.vector_stride,
             true => 2 * plan.group_rows * grid.lane_stride,
             false if plan.pieces > 1 => plan.piece_stride(slot),
