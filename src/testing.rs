@@ -58,6 +58,7 @@ impl Strategy {
             most_threads: threads,
             holding_threads: threads,
             streaming_threads: threads,
+            full_streaming_threads: threads,
             cluster: 1,
             split_batches: 4096,
             ..tuned
@@ -160,7 +161,6 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
                 live_cols: cols,
                 element_bytes,
                 ragged: false,
-                banded: false,
                 full: false,
                 side_by_side: 1,
                 whole_warps: false,

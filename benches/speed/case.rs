@@ -11,9 +11,9 @@ pub const SMOOTHING: f64 = 0.1;
 pub const TEMPERATURE: f64 = 0.7;
 pub const TOP_K: usize = 20;
 
-/// What a cluster holds of a row: eight blocks, each filling half of a multiprocessor's registers.
+/// What a cluster holds of a row: sixteen blocks, each with 128 KiB of registers and shared memory.
 /// The floor of a wider row counts a second read.
-const CLUSTER_BYTES: usize = 8 * (128 << 10);
+const CLUSTER_BYTES: usize = 16 * (128 << 10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Op {

@@ -25,14 +25,18 @@ template <class W> struct Normaliser {
         return of(z, tile, rate, [](int, int, W, W) {});
     }
 
-    // With `rough`, the sum may be off by what a half cannot show.
-    template <class T, class Shape> static FUSED_INLINE Normaliser roughly_if(bool rough, const Batch<T, Shape>& z, const Shape& tile, W rate) {
-        const Normaliser state = {z.max(tile)};
-        const W offset = -state.base() * rate;
-        if (!rough || !is_moderate(offset)) return exactly(state.max, z, tile, rate, [](int, int, W, W) {});
+    // With `rough`, the sum may be off by what a half cannot show. `visit(u, i, power)` sees each element.
+    template <class T, class Shape, class F>
+    static FUSED_INLINE Normaliser roughly_if(bool rough, const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
+        const W max = z.max(tile), offset = -Normaliser{max}.base() * rate;
+        if (!rough || !is_moderate(offset)) return exactly(max, z, tile, rate, [&](int u, int i, W, W term) { visit(u, i, term); });
         W all = 0;
-        tile.each([&](int u, int i) { all += power(fma(z(u, i), rate, offset)); });
-        return {state.max, all - 1};
+        tile.each([&](int u, int i) {
+            const W term = power(fma(z(u, i), rate, offset));
+            all += term;
+            visit(u, i, term);
+        });
+        return {max, all - 1};
     }
 
     // Whether an exponent may take this offset in one fused step, whose rounding then costs under 1e-5.

@@ -89,6 +89,21 @@ template <class T> struct Strand {
         });
     }
 
+    // Stores one value throughout a range. The lanes' packs start on a line, whole sectors being cheaper.
+    template <int N> FUSED_INLINE void fill(Range range, int lane, int lanes, Wide<T> value) const {
+        const auto pack = Pack<T, N>::of([=](int) { return value; });
+        const int begin = min((range.begin + N - 1) & -N, range.end), end = max(range.end & -N, begin);
+        FUSED_ROLLED
+        for (int col = (begin & -8 * N) + lane * N; col < end; col += lanes * N) {
+            if (col >= begin) store_pack(address<N>(col), pack);
+        }
+        const int head = begin - range.begin;
+        FUSED_ROLLED
+        for (int at = lane; at < head + range.end - end; at += lanes) {
+            *in_memory<typename Pack<T, N>::Bits>(address<N>(at < head ? range.begin + at : end + at - head)) = pack.bits(0);
+        }
+    }
+
     // Asks the L2 cache for a lane's share of the batch from `col` on. Asking twice for a line is dear.
     template <class Shape> FUSED_INLINE void prefetch(int col, int lane, Range range) const {
         constexpr int SHARE = Shape::N * Shape::U, LINE = 128 / sizeof(T);

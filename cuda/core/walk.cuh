@@ -5,7 +5,7 @@
 // in a cluster, or through partial states in memory and a further launch.
 //
 // An op is built for a piece of a row, and has:
-//   Input, Shape, Kept, State  its dtype, its tile, what it holds of one, and the monoid that it folds into
+//   Shape, Kept, State       its tile, what it holds of one, and the monoid that it folds into
 //   Op(params, row, lane)
 //   live                     the columns that it reads; it stores `outside` to the others
 //   load(tile), fold(kept, tile), merge(a, b)
@@ -84,8 +84,8 @@ template <class Op> struct Walker {
 
     FUSED_INLINE int span() const { return team.lanes * N * Shape::U; }
 
-    template <class S = Shape> FUSED_INLINE S tile_at(int col, Range range) const {
-        return S::template at<Op::IN_CHUNKS ? 32 : 1>(col, {team.lane, team.lanes, walk.lane_reciprocal}, range);
+    FUSED_INLINE Shape tile_at(int col, Range range) const {
+        return Shape::template at<Op::IN_CHUNKS ? 32 : 1>(col, {team.lane, team.lanes, walk.lane_reciprocal}, range);
     }
 
     // The whole packs that hold a range. An empty range has none.
@@ -134,13 +134,7 @@ template <class Op> struct Walker {
             FUSED_ROLLED
             for (int side = 0; side < 2; ++side) {
                 const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
-                if (gap.begin >= gap.end) continue;
-                op.output.typed([&](auto output) {
-                    FUSED_ROLLED
-                    for (int col = gap.begin & -N; col < gap.end; col += team.lanes * N * 4) {
-                        output.store(tile_at<Tile<N, 4>>(col, gap), [&](int, int) { return op.outside(); });
-                    }
-                });
+                if (gap.begin < gap.end) op.output.typed([&](auto output) { output.template fill<N>(gap, team.lane, team.lanes, op.outside()); });
             }
         }
     }
@@ -156,10 +150,6 @@ template <class Op> struct Walker {
         if (in_phase(phase::CLUSTER)) team.open_inbox<State>();
         u64 segment = first;
         auto row = row_at(segment);
-        if constexpr (N > 1) {
-            // The cache stays coherent, so it may be filled while the kernel ahead still runs.
-            if (in_phase(phase::EARLY)) strand<typename Op::Input>(params[X], row.template start<N, X>(params)).template prefetch<Shape>(0, team.lane, row.range);
-        }
         wait_for_inputs();
         Op op(params, row, team.lane);
         const auto go_to = [&](u64 next) {

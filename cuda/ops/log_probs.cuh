@@ -34,7 +34,6 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
     static constexpr int TOKENS = log_probs::TOKENS_AT_ONCE;
     static constexpr bool STORES = false, SEGMENTS = false, IN_CHUNKS = true;
 
-    using Input = T;
     using W = Wide<T>;
     using Shape = Shape_;
     using Kept = Batch<T, Shape>;

@@ -32,7 +32,6 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
     static constexpr int LOSSES = 7, Z_LOSSES = 8, SUMMARY = 9, SHARDS = 10;
     static constexpr bool STORES = Stores, FILLS = true, SEGMENTS = Full;
 
-    using Input = T;
     using W = Wide<T>;
     using Shape = Shape_;
     using Kept = Batch<T, Shape>;

@@ -34,7 +34,6 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
     static constexpr int MEAN_UPSTREAM = 2, VARIANCE_UPSTREAM = 3, MOMENTS = 4;
     static constexpr bool STORES = Stores;
 
-    using Input = T;
     using W = Wide<T>;
     using Shape = Shape_;
     using Kept = Batch<T, Shape>;

@@ -13,7 +13,6 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
     static constexpr int UPSTREAM = 2, QUERY = 3, LENGTHS = 4, SINKS = 5, SLOPES = 6, BIAS = 7, KEEP = 8, DROP = 9;
     static constexpr bool FILLS = true, SEGMENTS = Full && Shape_::N == 1;
 
-    using Input = T;
     using W = Wide<T>;
     using Shape = Shape_;
     using Values = Batch<std::conditional_t<Full, W, T>, Shape>;

@@ -20,7 +20,7 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
     FUSED_INLINE Kept load(const Shape& tile) const { return this->scores(tile); }
 
     FUSED_INLINE State fold(const Kept& z, const Shape& tile) const {
-        return State::roughly_if(this->rough() && !log(), z, tile, rate());
+        return State::roughly_if(this->rough() && !log(), z, tile, rate(), [](int, int, W) {});
     }
 
     FUSED_INLINE State merge(State a, State b) const { return State::merge(a, b, rate()).state; }
@@ -96,11 +96,11 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
 
     FUSED_INLINE State fold(const Kept& kept, const Shape& tile) const {
         W dot = 0;
-        const auto add = [&](int u, int i, W, W term) {
+        const auto add = [&](int u, int i, W term) {
             // A dropped position may hold anything upstream.
             if (kept.z(u, i) != -inf<W>) dot = fma(log() ? 1 : term, kept.upstream(u, i), dot);
         };
-        const auto normaliser = Normaliser<W>::of(kept.z, tile, rate(), add);
+        const auto normaliser = Normaliser<W>::roughly_if(!Full && this->rough(), kept.z, tile, rate(), add);
         return {normaliser, dot};
     }
 
@@ -117,10 +117,11 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
     FUSED_INLINE void store(const Kept& kept, const Shape& tile, const Result& row) const {
         const bool of_input = !options.has(flag::SECOND_GRADIENT);
         const W scale = of_input ? W(options.scale) : 1;
-        const W per_term = row.inverse * scale;
+        // One expression serves both forms.
+        const W per_term = log() ? scale : row.inverse * scale, inside = log() ? 0 : 1, direct = log() ? scale : 0;
         const auto gradient = [&](int u, int i) {
             const W term = power((kept.z(u, i) - row.base) * rate()), upstream = kept.upstream(u, i);
-            const W dz = log() ? fma(-term, row.dot, upstream) * scale : term * per_term * (upstream - row.dot);
+            const W dz = fma(term * per_term, fma(upstream, inside, -row.dot), upstream * direct);
             return kept.z(u, i) == -inf<W> ? 0 : dz;
         };
         if constexpr (Full) {

@@ -54,8 +54,6 @@ pub mod phase {
     pub const STORE: u32 = 16;
     /// Asks the cache for each batch one ahead.
     pub const PREFETCH: u32 = 32;
-    /// Asks it for the first batch too, before the kernel ahead has ended.
-    pub const EARLY: u32 = 64;
 }
 
 /// How threads are laid over the rows.

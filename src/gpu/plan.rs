@@ -35,8 +35,6 @@ pub struct Work {
     pub element_bytes: usize,
     /// Whether what is read of a segment may start within a pack.
     pub ragged: bool,
-    /// Whether a band leaves much of the input unread.
-    pub banded: bool,
     /// How many rows lie side by side in memory, if the columns do not. Otherwise 1.
     pub side_by_side: usize,
     /// The kernel needs whole warps on a row.
@@ -148,7 +146,7 @@ impl Planner<'_> {
             false => (self.streaming_lanes(), 1),
         };
 
-        let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes)));
+        let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes, tuning.cluster_waves)));
         // Blocks spread evenly only in clusters of a power of two, which matters over few waves.
         let pieces = match self.all_batches() <= self.full_wave() * tuning.least_waves {
             true => pieces.next_power_of_two(),
@@ -183,9 +181,12 @@ impl Planner<'_> {
             few @ ..WARP => 1 << few.ilog2(),
             many => many / WARP * WARP,
         };
-        // The nearest number of the usual blocks, which then grow or shrink to fit.
+        // One block grows by half rather than become a cluster.
         let usual = self.lanes_in(tuning.holding_threads);
-        let pieces = ((self.batches + usual * depth / 2) / (usual * depth)).clamp(1, cluster);
+        let pieces = match self.batches <= usual * depth * 3 / 2 {
+            true => 1,
+            false => self.batches.div_ceil(usual * depth).min(cluster),
+        };
         let needed = self.batches.div_ceil(pieces * depth);
         let lanes = needed.max((threads / self.abreast / pieces).min(usual));
         let lanes = lanes.min(self.lanes_in(tuning.most_threads));
@@ -197,9 +198,8 @@ impl Planner<'_> {
         let tuning = self.tuning;
         let depth = self.all_batches() / (self.full_wave() * tuning.least_waves);
         let depth = depth.min(tuning.streaming_batches) / self.work.segments;
-        let block = tuning
-            .streaming_threads
-            .min(self.limits.resident_threads / tuning.streaming_blocks);
+        let block =
+            [tuning.streaming_threads, tuning.full_streaming_threads][usize::from(self.work.full)];
         let most = 1 << self.lanes_in(block).ilog2();
         match depth {
             ..=1 => self.batches.min(most),
@@ -210,7 +210,9 @@ impl Planner<'_> {
     /// Any number of blocks to a row, which meet through partial states in memory.
     fn split(&self) -> Plan {
         let lanes = self.streaming_lanes();
-        let wanted = self.wanted_parts(lanes).min(MOST_PARTS);
+        let wanted = self
+            .wanted_parts(lanes, self.tuning.split_waves)
+            .min(MOST_PARTS);
         let groups = wanted.min(self.work.segments);
         let pieces = self.useful_pieces(wanted.div_ceil(groups));
         self.cut(
@@ -276,10 +278,10 @@ impl Planner<'_> {
     }
 
     /// The parts of each row that would keep the whole GPU busy.
-    fn wanted_parts(&self, lanes: usize) -> usize {
+    fn wanted_parts(&self, lanes: usize, waves: usize) -> usize {
         let (wave, tuning) = (self.full_wave(), self.tuning);
         let threads = self.all_batches() / tuning.streaming_batches;
-        let threads = threads.clamp(wave, wave * tuning.waves);
+        let threads = threads.clamp(wave, wave * waves);
         (threads / self.work.rows.saturating_mul(lanes)).max(1)
     }
 

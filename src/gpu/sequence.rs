@@ -108,7 +108,6 @@ fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
         cols,
         live_cols: cols.min(band),
         ragged: lead_in > 0 || (left < usize::MAX && tile.pack > 1),
-        banded: left.min(right) < usize::MAX,
         element_bytes: variant.dtype.size_in_bytes(),
         side_by_side: apart(slot)
             .filter(|_| !whole_warps && !variant.packed)
@@ -137,12 +136,7 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         let store = when(self.work.stores, phase::STORE);
         // A plain kernel that only reads has enough loads in flight without this.
         let ahead = plan.batches > 1 && (plan.stash_batches > 0 || self.work.full);
-        let large = plan.team.lanes >= self.tuning.early_lanes;
-        let early = when(large && self.work.stores && !self.work.banded, phase::EARLY);
-        let fold = when(
-            self.work.folds,
-            phase::FOLD | when(ahead, phase::PREFETCH | early),
-        );
+        let fold = when(self.work.folds, phase::FOLD | when(ahead, phase::PREFETCH));
         if plan.parts() == 1 || plan.clustered || !self.work.folds {
             return self.start(
                 plan,

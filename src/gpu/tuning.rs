@@ -32,10 +32,8 @@ table! {
     storing_lanes: 4,
     /// Neither is worth a lane that would then have under half this many packs.
     lane_packs: 6,
-    /// A team this large prefetches its first batch too, in whole lines, while it sets up.
-    early_lanes: 64,
     /// The block that teams of up to a warp share. Small blocks make way for new ones sooner.
-    shared_block: 128,
+    shared_block: 64,
     /// Neighbouring rows go to this many neighbouring threads when the columns lie far apart.
     abreast: 32,
     /// A thread that holds its share of a row takes at least this much, to pay for its set-up.
@@ -50,8 +48,8 @@ table! {
     stash_batches: 3,
     /// The block for a row that is not held, since nothing is stored or it is read twice.
     streaming_threads: 256,
-    /// With fewer such blocks to a multiprocessor, it idles whenever one of them merges.
-    streaming_blocks: 3,
+    /// The same for a kernel with every option, of which only two such blocks would fit at once.
+    full_streaming_threads: 64,
     /// A thread that holds nothing takes this many batches, to spread the cost of the merge.
     streaming_batches: 4,
     /// It takes fewer where that would leave fewer waves than this, of which the last is part idle.
@@ -59,7 +57,9 @@ table! {
     /// The largest cluster. Larger ones wait longer for a place.
     cluster: 16,
     /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.
-    waves: 16,
+    cluster_waves: 4,
+    /// The same for blocks that meet through memory, which costs them less than a cluster does.
+    split_waves: 16,
     /// A smaller piece of a row is not worth a block of its own.
     piece_bytes: 8192,
     /// On an idle GPU, more batches a thread than this take longer than a second launch.
