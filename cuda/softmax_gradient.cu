@@ -1,9 +1,9 @@
 #include "ops/softmax.cuh"
 
-#define KERNELS(T)                                                                                               \
-    FUSED_KERNEL(softmax_gradient_##T##_packed, 384, SoftmaxGradient<T, Packed<T, 4>, false>)                    \
-    FUSED_KERNEL(softmax_gradient_##T##_single, 384, SoftmaxGradient<T, Single<16>, false>)                       \
-    FUSED_KERNEL(softmax_gradient_##T##_packed_full, 256, SoftmaxGradient<T, Packed<T, sizeof(T)>, true>)    \
+#define KERNELS(T)                                                                                        \
+    FUSED_KERNEL(softmax_gradient_##T##_packed, 384, SoftmaxGradient<T, Packed<T, 4>, false>)             \
+    FUSED_KERNEL(softmax_gradient_##T##_single, 384, SoftmaxGradient<T, Single<16>, false>)               \
+    FUSED_KERNEL(softmax_gradient_##T##_packed_full, 256, SoftmaxGradient<T, Packed<T, sizeof(T)>, true>) \
     FUSED_KERNEL(softmax_gradient_##T##_single_full, 256, SoftmaxGradient<T, Single<4>, true>)
 
 FUSED_EACH_NARROW_TYPE(KERNELS)

@@ -40,7 +40,7 @@ struct Walk {
     uint rank;
     uint entry_words;
     uint lane_reciprocal;
-    uint padding;
+    uint grain_packs;
 };
 
 enum Flag : uint {

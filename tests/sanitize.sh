@@ -25,9 +25,12 @@ sanitize() {
   local tool=$1 log=$logs/$1.log verdict=clean
   # Some tests provoke a failed CUDA call, and any other such call fails its test. A sanitizer's own
   # records would count as growth of memory, and NCCL's kernels wait for the other process.
+  local skipped=(--skip memory:: --skip nccl::)
+  # Where a graph uses one address for two allocations in turn, memcheck holds both to the last size.
+  [[ $tool != memcheck ]] || skipped+=(--skip graphs::)
   compute-sanitizer --tool "$tool" --error-exitcode 99 --target-processes all --print-limit 20 \
     --report-api-errors no --show-backtrace device "${options[@]}" \
-    "$binary" "${filters[@]}" --skip memory:: --skip nccl:: >"$log" 2>&1 || verdict=FAILED
+    "$binary" "${filters[@]}" "${skipped[@]}" >"$log" 2>&1 || verdict=FAILED
   grep -q '^test result: ok\. [1-9]' "$log" || verdict=FAILED
 
   # In one piece, since the tools end in any order.

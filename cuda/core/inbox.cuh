@@ -17,7 +17,8 @@ struct Inbox {
     static FUSED_INLINE void open(u32 bytes) {
         if (threadIdx.x == 0) {
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(bytes) : "memory");
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(bytes)
+                         : "memory");
             asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
         }
         __syncwarp();
@@ -33,13 +34,19 @@ struct Inbox {
         const u32 to = in_block(block, __cvta_generic_to_shared(place)), counter = in_block(block, barrier());
         FUSED_UNROLL
         for (int w = 0; w < sizeof(Message) / 4; ++w) {
-            asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to + 4 * w), "r"(words[w]), "r"(counter) : "memory");
+            asm volatile(
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to + 4 * w),
+                "r"(words[w]), "r"(counter)
+                : "memory");
         }
     }
 
     static FUSED_INLINE void wait_until_full() {
         for (u32 full = 0; !full;) {
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }" : "=r"(full) : "r"(barrier()) : "memory");
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+                         : "=r"(full)
+                         : "r"(barrier())
+                         : "memory");
         }
     }
 

@@ -82,7 +82,8 @@ template <class W> struct Capped {
     // The value in fewer steps, with twice the error.
     static FUSED_INLINE W roughly(const Options& options, W x) {
         const W cap = options.cap, value = fma(-2 * cap, reciprocal(1 + power(x * W(options.cap_rate))), cap);
-        return fabs(x) == inf<W> ? x : value;
+        // The smallest float lets an infinity through, and next to nothing else.
+        return fma(x, W(0x1p-149f), value);
     }
 };
 

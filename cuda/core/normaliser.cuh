@@ -17,19 +17,23 @@ template <class W> struct Normaliser {
     FUSED_INLINE W base() const { return max == -inf<W> ? 0 : max; }
 
     // `rate` is the unit as an exponent. `visit(u, i, z − max, power)` sees each element.
-    template <class T, class Shape, class F> static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
+    template <class T, class Shape, class F>
+    static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
         return exactly(z.max(tile), z, tile, rate, visit);
     }
 
-    template <class T, class Shape> static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate) {
+    template <class T, class Shape>
+    static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate) {
         return of(z, tile, rate, [](int, int, W, W) {});
     }
 
     // With `rough`, the sum may be off by what a half cannot show. `visit(u, i, power)` sees each element.
     template <class T, class Shape, class F>
-    static FUSED_INLINE Normaliser roughly_if(bool rough, const Batch<T, Shape>& z, const Shape& tile, W rate, F visit) {
+    static FUSED_INLINE Normaliser roughly_if(bool rough, const Batch<T, Shape>& z, const Shape& tile, W rate,
+                                              F visit) {
         const W max = z.max(tile), offset = -Normaliser{max}.base() * rate;
-        if (!rough || !is_moderate(offset)) return exactly(max, z, tile, rate, [&](int u, int i, W, W term) { visit(u, i, term); });
+        if (!rough || !is_moderate(offset))
+            return exactly(max, z, tile, rate, [&](int u, int i, W, W term) { visit(u, i, term); });
         W all = 0;
         tile.each([&](int u, int i) {
             const W term = power(fma(z(u, i), rate, offset));

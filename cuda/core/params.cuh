@@ -56,13 +56,13 @@ struct Walk {
     u32 rank;
     u32 entry_words;
     u32 lane_reciprocal;
-    u32 padding;
+    u32 grain_packs;
 };
 
 namespace flag {
 constexpr u32 LOG = 1, CAP = 2, SMOOTH = 4, IDS = 8, PROBABILITIES = 16, SECOND_GRADIENT = 32;
 constexpr u32 MEAN = 64, HEADROOM = 128, ACCUMULATE = 256;
-}
+}  // namespace flag
 
 struct Options {
     Scalar scale, before, unit, cap, cap_rate;

@@ -5,7 +5,9 @@
 
 namespace fused {
 
-template <class T> struct Tag { using Type = T; };
+template <class T> struct Tag {
+    using Type = T;
+};
 
 // Calls `use` with the tag of a tensor that goes with an input of type T: T itself or f32, and with
 // `Halves` also a half beside f32.
@@ -39,7 +41,8 @@ template <class F> FUSED_INLINE void with_integer(DType dtype, F use) {
 
 template <class W> FUSED_INLINE W read_float(const Operand& operand, i64 offset) {
     W value;
-    with_float(operand.dtype, [&](auto tag) { value = W(Wide<FUSED_TYPE(tag)>(operand.as<FUSED_TYPE(tag)>()[offset])); });
+    with_float(operand.dtype,
+               [&](auto tag) { value = W(Wide<FUSED_TYPE(tag)>(operand.as<FUSED_TYPE(tag)>()[offset])); });
     return value;
 }
 
@@ -77,7 +80,9 @@ struct Place {
     }
 
   private:
-    static FUSED_INLINE const i64* innermost(const Params& params) { return params.table + (params.walk.rank - 1) * params.walk.entry_words; }
+    static FUSED_INLINE const i64* innermost(const Params& params) {
+        return params.table + (params.walk.rank - 1) * params.walk.entry_words;
+    }
 };
 
 // One block's piece of one segment of a row.
@@ -86,7 +91,7 @@ struct Row {
     Place place;
     // Where the segment starts in the input and in the output.
     i64 offsets[2];
-    // The column that the piece counts from. It lies up to a pack before the row, to align the packs.
+    // The column that the piece counts from. It lies up to a grain before the row, to align the packs.
     i64 origin;
     Range range;
 
@@ -112,9 +117,8 @@ template <class T> FUSED_INLINE Strand<T> strand(const Operand& operand, i64 sta
 template <class T, bool Halves, class Shape>
 FUSED_INLINE auto load_companion(const Operand& operand, i64 start, const Shape& tile, f32 filler = 0) {
     Batch<Wide<T>, Shape> wide;
-    with_companion<T, Halves>(operand.dtype, [&](auto tag) {
-        wide.set_all(strand<FUSED_TYPE(tag)>(operand, start).load(tile, filler));
-    });
+    with_companion<T, Halves>(
+        operand.dtype, [&](auto tag) { wide.set_all(strand<FUSED_TYPE(tag)>(operand, start).load(tile, filler)); });
     return wide;
 }
 
@@ -127,7 +131,8 @@ template <class T, bool Free> struct Output {
 
     // Calls `use` with the output's strand.
     template <class F> FUSED_INLINE void typed(F use) const {
-        if constexpr (Free) with_companion<T, true>(operand.dtype, [&](auto tag) { use(strand<FUSED_TYPE(tag)>(operand, start)); });
+        if constexpr (Free)
+            with_companion<T, true>(operand.dtype, [&](auto tag) { use(strand<FUSED_TYPE(tag)>(operand, start)); });
         else use(as_input());
     }
 

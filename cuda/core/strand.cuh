@@ -23,7 +23,9 @@ template <class T, int N> FUSED_INLINE void load_pack(Pack<T, N>& pack, u64 from
     if constexpr (BYTES == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
     FUSED_UNROLL
     for (int at = 0; at + 16 <= BYTES; at += 16, w += 4) {
-        asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from + at));
+        asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                     : "l"(from + at));
     }
 }
 
@@ -31,10 +33,13 @@ template <class T, int N> FUSED_INLINE void store_pack(u64 to, const Pack<T, N>&
     constexpr int BYTES = Pack<T, N>::BYTES;
     const u32* w = pack.words;
     if constexpr (BYTES < 8) *in_memory<typename Pack<T, N>::Bits>(to) = pack.bits(0);
-    if constexpr (BYTES == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+    if constexpr (BYTES == 8)
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
     FUSED_UNROLL
     for (int at = 0; at + 16 <= BYTES; at += 16, w += 4) {
-        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + at), "r"(w[0]), "r"(w[1]), "r"(w[2]),
+                     "r"(w[3])
+                     : "memory");
     }
 }
 
@@ -59,7 +64,8 @@ template <class T> struct Strand {
                 if (tile.present(u)) load_pack(batch.packs[u], from);
             });
         } else {
-            if (origin % Packed::ALIGNMENT == 0) each_whole(tile, [&](int u, u64 from) { load_pack(batch.packs[u], from); });
+            if (origin % Packed::ALIGNMENT == 0)
+                each_whole(tile, [&](int u, u64 from) { load_pack(batch.packs[u], from); });
             else load_unaligned(batch, tile);
             if (tile.present(0) && !tile.whole(0)) {
                 batch.packs[0] = Packed::gather(at<N>(tile.lead), fillers, [&](int i) { return tile.holds(0, i); });
@@ -89,7 +95,7 @@ template <class T> struct Strand {
         });
     }
 
-    // Stores one value throughout a range. The lanes' packs start on a line, whole sectors being cheaper.
+    // Stores one value throughout a range. The lanes start on a line, to write whole sectors.
     template <int N> FUSED_INLINE void fill(Range range, int lane, int lanes, Wide<T> value) const {
         const auto pack = Pack<T, N>::of([=](int) { return value; });
         const int begin = min((range.begin + N - 1) & -N, range.end), end = max(range.end & -N, begin);
@@ -100,15 +106,15 @@ template <class T> struct Strand {
         const int head = begin - range.begin;
         FUSED_ROLLED
         for (int at = lane; at < head + range.end - end; at += lanes) {
-            *in_memory<typename Pack<T, N>::Bits>(address<N>(at < head ? range.begin + at : end + at - head)) = pack.bits(0);
+            *in_memory<typename Pack<T, N>::Bits>(address<N>(at < head ? range.begin + at : end + at - head)) =
+                pack.bits(0);
         }
     }
 
-    // Asks the L2 cache for a lane's share of the batch from `col` on. Asking twice for a line is dear.
-    template <class Shape> FUSED_INLINE void prefetch(int col, int lane, Range range) const {
-        constexpr int SHARE = Shape::N * Shape::U, LINE = 128 / sizeof(T);
-        const int own = col + lane * SHARE;
-        if (Shape::N > 1 && lane * SHARE % LINE == 0 && range.holds(own)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address<Shape::N>(own)));
+    // Asks the L2 cache for the start of a range of neighbouring columns, one line for each lane.
+    FUSED_INLINE void prefetch(Range range, int lane) const {
+        const int col = range.begin + lane * (128 / sizeof(T));
+        if (col < range.end) asm volatile("prefetch.global.L2 [%0];" ::"l"(origin + i64(col) * sizeof(T)));
     }
 
   private:
@@ -118,7 +124,8 @@ template <class T> struct Strand {
         constexpr int N = Shape::N;
         u64 next = address<N>(tile.first);
         FUSED_UNROLL
-        for (int u = 0; u < Shape::U; ++u, next = advanced(next, bytes<N>(tile.stride))) visit(u, u == 0 ? address<N>(tile.lead) : next);
+        for (int u = 0; u < Shape::U; ++u, next = advanced(next, bytes<N>(tile.stride)))
+            visit(u, u == 0 ? address<N>(tile.lead) : next);
     }
 
     template <class Shape, class F> FUSED_INLINE void each_whole(const Shape& tile, F visit) const {
@@ -150,7 +157,9 @@ template <class T> struct Strand {
                 }
             }
         } else {
-            each_whole(tile, [&](int u, u64 from) { batch.packs[u] = Packed::gather(in_memory<T>(from), {}, [](int) { return true; }); });
+            each_whole(tile, [&](int u, u64 from) {
+                batch.packs[u] = Packed::gather(in_memory<T>(from), {}, [](int) { return true; });
+            });
         }
     }
 };

@@ -25,7 +25,9 @@ struct Team {
     FUSED_INLINE int beside() const { return threadIdx.x & ((1 << abreast_log2) - 1); }
 
     // Comes first in a block of a cluster, whose other blocks will each send it their states.
-    template <class State> FUSED_INLINE void open_inbox() const { Inbox::open(sizeof(State) * gridDim.y << abreast_log2); }
+    template <class State> FUSED_INLINE void open_inbox() const {
+        Inbox::open(sizeof(State) * gridDim.y << abreast_log2);
+    }
 
     // Gives every thread the state of the whole team, or of the whole cluster.
     template <class State, class Merge> FUSED_INLINE State merge_all(State state, bool cluster, Merge merge) const {
@@ -58,7 +60,8 @@ struct Team {
             State* const of_blocks = of_warps + (threads / 32 << abreast_log2);
             Inbox::wait_until_all_are_open();
             FUSED_ROLLED
-            for (u32 block = lane; block < gridDim.y; block += lanes) Inbox::send(block, of_blocks + (blockIdx.y << abreast_log2), state);
+            for (u32 block = lane; block < gridDim.y; block += lanes)
+                Inbox::send(block, of_blocks + (blockIdx.y << abreast_log2), state);
             Inbox::wait_until_full();
             gather(of_blocks, gridDim.y);
             agree();
@@ -91,7 +94,8 @@ template <class Kept> struct Stash {
     static_assert(sizeof(Kept) % 16 == 0);
 
     static FUSED_INLINE uint4* place(const Walk& walk, int batch) {
-        return shared_memory + walk.stash_offset + (batch * blockDim.x + (threadIdx.x & ~31)) * CHUNKS + threadIdx.x % 32;
+        return shared_memory + walk.stash_offset + (batch * blockDim.x + (threadIdx.x & ~31)) * CHUNKS +
+               threadIdx.x % 32;
     }
 
     static FUSED_INLINE void put(const Walk& walk, int batch, const Kept& kept) {

@@ -21,8 +21,9 @@ struct Lane {
 
 // U packs of N neighbouring columns. Neighbouring lanes hold neighbouring packs.
 //
-// Only a thread's first pack can be cut by the end of a row, so the others need no care. For that, a
-// batch that has a ragged tail moves it to the front, and its other packs one place back.
+// Batches start on a grain of one or more packs. Only a thread's first pack can be cut by the ends of
+// a row, or lie outside them, so the others need no care. For that, a batch that has a ragged last
+// grain moves it to the front, and its other packs back.
 template <int N_, int U_> struct Tile {
     static constexpr int N = N_, U = U_;
     // Single elements are skipped this many at a time. The absent ones among them hold a filler.
@@ -33,11 +34,11 @@ template <int N_, int U_> struct Tile {
     // Only these columns are read or written.
     Range range;
 
-    // The batch from `col` on, whose tail is what follows the last multiple of `Turn` packs. A range
-    // that is ragged at both ends takes two lanes.
-    template <int Turn = 1> static FUSED_INLINE Tile at(int col, Lane lane, Range range) {
-        const int stride = lane.count * N, tail = N == 1 ? range.end : range.end & -(N * Turn);
-        const int turn = tail != range.end && tail < col + U * stride ? Turn : 0, first = col + (lane.index - turn) * N;
+    // The batch from `col` on. A range that is ragged at both ends takes the lanes of two grains.
+    static FUSED_INLINE Tile at(int col, Lane lane, Range range, int grain = N) {
+        const int stride = lane.count * N, tail = range.end & -grain;
+        const int turn = tail != range.end && tail < col + U * stride ? u32(grain) / N : 0,
+                  first = col + (lane.index - turn) * N;
         const u32 left = u32(min(max(tail - first, 0), U * stride)) / N;
         const int packs = (left + lane.count - 1) * lane.reciprocal >> 24;
         const int lead = lane.index < turn ? tail + lane.index * N : packs > 0 ? first : NOWHERE;
@@ -45,7 +46,7 @@ template <int N_, int U_> struct Tile {
     }
 
     FUSED_INLINE int col(int u, int i = 0) const { return (u == 0 ? lead : first + u * stride) + i; }
-    FUSED_INLINE bool present(int u) const { return u == 0 ? lead < range.end : u < packs; }
+    FUSED_INLINE bool present(int u) const { return u == 0 && N > 1 ? lead != NOWHERE : u < packs; }
     FUSED_INLINE bool whole(int u) const { return u > 0 ? present(u) : lead + N <= range.end && lead >= range.begin; }
     // For an element that `each` visits.
     FUSED_INLINE bool holds(int u, int i) const { return N == 1 ? present(u) : u > 0 || range.holds(lead + i); }
@@ -69,10 +70,18 @@ template <int N_, int U_> struct Tile {
 };
 
 template <int Bytes> struct Unsigned;
-template <> struct Unsigned<1> { using Type = u8; };
-template <> struct Unsigned<2> { using Type = unsigned short; };
-template <> struct Unsigned<4> { using Type = u32; };
-template <> struct Unsigned<8> { using Type = u64; };
+template <> struct Unsigned<1> {
+    using Type = u8;
+};
+template <> struct Unsigned<2> {
+    using Type = unsigned short;
+};
+template <> struct Unsigned<4> {
+    using Type = u32;
+};
+template <> struct Unsigned<8> {
+    using Type = u64;
+};
 
 // N values as they lie in memory. Explicit words keep two halves in one register.
 template <class T, int N> struct Pack {
@@ -217,7 +226,9 @@ template <class T, class Shape> struct Batch {
         FUSED_INLINE void take(const Packed& pack) {
             FUSED_UNROLL
             for (int i = 0; i < Shape::N; i += 1 + PAIRED) {
-                if constexpr (PAIRED) both = Packed::template bits_of<u32>(__hmax2(Packed::template bits_of<Pair>(both), Packed::template bits_of<Pair>(pack.words[i / 2])));
+                if constexpr (PAIRED)
+                    both = Packed::template bits_of<u32>(__hmax2(Packed::template bits_of<Pair>(both),
+                                                                 Packed::template bits_of<Pair>(pack.words[i / 2])));
                 else single = fmax(single, pack[i]);
             }
         }

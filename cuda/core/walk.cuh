@@ -25,7 +25,7 @@ struct OpDefaults {
     // Packs start at the row's first column, and those of a warp stay neighbours.
     static constexpr bool IN_CHUNKS = false;
 
-    FUSED_INLINE void prefetch(int, int) const {}
+    FUSED_INLINE void prefetch(Range, int) const {}
     // Adds to a thread's state what does not come from its tiles.
     template <class State> FUSED_INLINE void seal(State&) const {}
     template <class Result> FUSED_INLINE void report(const Result&) const {}
@@ -65,6 +65,9 @@ template <class Op> struct Walker {
 
     FUSED_INLINE bool in_phase(u32 phase) const { return walk.phases & phase; }
 
+    // The columns that tiles are aligned to. A store to part of a sector of memory is slow.
+    FUSED_INLINE int grain() const { return Op::STORES && Op::FILLS && N > 1 ? walk.grain_packs * N : N; }
+
     FUSED_INLINE Row row_at(u64 segment) const {
         const Place place(params, Op::SEGMENTS ? team.row * walk.segments + segment : team.row);
         Row row = {team.row, place, {place.offset(params, X), Op::STORES ? place.offset(params, OUT) : 0}};
@@ -72,7 +75,7 @@ template <class Op> struct Walker {
         if constexpr (N > 1 && !Op::IN_CHUNKS) {
             constexpr int ANCHOR = Op::STORES ? OUT : X;
             const u32 first = u32(reinterpret_cast<u64>(params[ANCHOR].data)) >> bytes_log2(params[ANCHOR].dtype);
-            shift = (first + u32(row.offsets[ANCHOR])) % N;
+            shift = (first + u32(row.offsets[ANCHOR])) & (grain() - 1);
         }
         const i64 start = piece * walk.piece_cols;
         const int left = int(min(walk.cols - start, i64(MOST_PIECE_COLS + N))) + shift;
@@ -85,13 +88,20 @@ template <class Op> struct Walker {
     FUSED_INLINE int span() const { return team.lanes * N * Shape::U; }
 
     FUSED_INLINE Shape tile_at(int col, Range range) const {
-        return Shape::template at<Op::IN_CHUNKS ? 32 : 1>(col, {team.lane, team.lanes, walk.lane_reciprocal}, range);
+        return Shape::at(col, {team.lane, team.lanes, walk.lane_reciprocal}, range,
+                         Op::IN_CHUNKS && N > 1 ? 32 * N : grain());
     }
 
-    // The whole packs that hold a range. An empty range has none.
-    static FUSED_INLINE Range widened(Range range) {
-        const int begin = range.begin & -N;
-        return {begin, range.begin < range.end ? (range.end + N - 1) & -N : begin};
+    // The whole grains that hold a range. An empty range has none.
+    FUSED_INLINE Range widened(Range range) const {
+        const int begin = range.begin & -grain();
+        return {begin, range.begin < range.end ? (range.end + grain() - 1) & -grain() : begin};
+    }
+
+    // What the tiles of the live columns write.
+    FUSED_INLINE Range stored_of(const Op& op, Range row) const {
+        const Range packs = widened(op.live);
+        return {max(packs.begin, row.begin), min(packs.end, row.end)};
     }
 
     // Gives the number of batches.
@@ -102,7 +112,8 @@ template <class Op> struct Walker {
         for (int col = packs.begin; col < packs.end; col += span(), ++batch) {
             const Shape tile = tile_at(col, op.live);
             kept = op.load(tile);
-            if (in_phase(phase::PREFETCH)) op.prefetch(col + span(), team.lane);
+            if (N > 1 && in_phase(phase::PREFETCH))
+                op.prefetch({col + span(), min(col + 2 * span(), op.live.end)}, team.lane);
             const State part = op.fold(kept, tile);
             state = batch == 0 && !Op::SEGMENTS ? part : op.merge(state, part);
             if constexpr (Op::STORES) {
@@ -116,8 +127,7 @@ template <class Op> struct Walker {
     // Goes backwards, from the batch in registers. `held` is the number of batches that were kept.
     template <class Result>
     FUSED_INLINE void store(const Op& op, Range row, const Result& result, Kept& kept, int held) const {
-        const Range packs = widened(op.live);
-        const Range stored = {max(packs.begin, row.begin), min(packs.end, row.end)};
+        const Range packs = widened(op.live), stored = stored_of(op, row);
         int batch = held > 0 ? held : (packs.end - packs.begin + span() - 1) / span();
         FUSED_ROLLED
         while (batch-- > 0) {
@@ -129,13 +139,22 @@ template <class Op> struct Walker {
             tile.range = stored;
             op.store(kept, tile, result);
         }
-        if constexpr (Op::FILLS) {
-            if (stored.begin == row.begin && stored.end == row.end) return;
-            FUSED_ROLLED
-            for (int side = 0; side < 2; ++side) {
-                const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
-                if (gap.begin < gap.end) op.output.typed([&](auto output) { output.template fill<N>(gap, team.lane, team.lanes, op.outside()); });
-            }
+    }
+
+    // In a block, the warps that a band leaves idle fill while the others load.
+    FUSED_INLINE bool fills_first() const { return team.lanes > 32; }
+
+    // The columns that no tile writes. A row with segments has no options, and so none of those.
+    FUSED_INLINE void fill(const Op& op, Range row) const {
+        const Range stored = stored_of(op, row);
+        if (stored.begin == row.begin && stored.end == row.end) return;
+        if (N > 1 && fills_first()) op.prefetch(op.live, team.lane);
+        FUSED_ROLLED
+        for (int side = 0; side < 2; ++side) {
+            const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
+            if (gap.begin < gap.end)
+                op.output.typed(
+                    [&](auto output) { output.template fill<N>(gap, team.lane, team.lanes, op.outside()); });
         }
     }
 
@@ -152,6 +171,9 @@ template <class Op> struct Walker {
         auto row = row_at(segment);
         wait_for_inputs();
         Op op(params, row, team.lane);
+        if constexpr (Op::STORES && Op::FILLS) {
+            if (stores && fills_first()) fill(op, row.range);
+        }
         const auto go_to = [&](u64 next) {
             row = row_at(next);
             new (&op) Op(params, row, team.lane);
@@ -168,7 +190,8 @@ template <class Op> struct Walker {
             } else if (in_phase(phase::GATHER)) {
                 const State* partials = params[PARTIALS_IN].template as<State>() + team.row * walk.partials;
                 _Pragma("unroll 4")
-                for (u32 part = team.lane; part < walk.partials; part += team.lanes) state = op.merge(state, partials[part]);
+                for (u32 part = team.lane; part < walk.partials; part += team.lanes)
+                    state = op.merge(state, partials[part]);
             }
             const auto merge = [&](const State& a, const State& b) { return op.merge(a, b); };
             state = team.merge_all(state, in_phase(phase::CLUSTER), merge);
@@ -191,6 +214,9 @@ template <class Op> struct Walker {
                     store(op, row.range, result, kept, held);
                     if (segment == (backwards ? first : last)) break;
                 }
+                if constexpr (Op::FILLS) {
+                    if (!fills_first()) fill(op, row.range);
+                }
             }
         }
     }
@@ -203,10 +229,10 @@ template <int Elements> using Single = Tile<1, Elements>;
 }  // namespace fused
 
 // Two blocks of the largest size must fit a multiprocessor, which bounds the registers.
-#define FUSED_KERNEL(name, threads, ...)                                                              \
+#define FUSED_KERNEL(name, threads, ...)                                                                          \
     extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ fused::Params params) { \
-        using namespace fused;                                                                        \
-        Walker<__VA_ARGS__>(params).run();                                                            \
+        using namespace fused;                                                                                    \
+        Walker<__VA_ARGS__>(params).run();                                                                        \
     }
 
 #define FUSED_EACH_NARROW_TYPE(kernels) kernels(f32) kernels(f16) kernels(bf16)

@@ -30,7 +30,8 @@ template <class W> struct Convert : OpDefaults {
         if (params[OUT].dtype == DType::I64) {
             FUSED_ROLLED
             for (int u = 0; u < Shape::U && tile.present(u); ++u) {
-                *strand<i64>(params[OUT], to).at<1>(tile.col(u)) = read_id(params[X], from + tile.col(u) * params[X].step);
+                *strand<i64>(params[OUT], to).at<1>(tile.col(u)) =
+                    read_id(params[X], from + tile.col(u) * params[X].step);
             }
             return;
         }

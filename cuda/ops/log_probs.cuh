@@ -71,7 +71,8 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
         const Operand &ids = params[log_probs::TOKENS], &chunks = params[log_probs::CHUNK_MAXIMA];
         maxima = chunks.as<W>() + index * chunks.step + row.origin / (32 * N);
         if (params[log_probs::TEMPERATURES].bound()) {
-            const W temperature = read_float<W>(params[log_probs::TEMPERATURES], row.place.offset(params, log_probs::TEMPERATURES));
+            const W temperature =
+                read_float<W>(params[log_probs::TEMPERATURES], row.place.offset(params, log_probs::TEMPERATURES));
             const W inverse = fmin(fmax(1 / temperature, W(1e-37)), W(1e37));
             unit = temperature == 0 ? 1 : temperature > 0 ? inverse : not_a_number<W>;
         }
@@ -79,7 +80,8 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
         for (int t = 0; t < TOKENS; ++t) {
             chosen[t] = not_a_number<W>;
             if (t >= tokens) continue;
-            const i64 id = read_id(ids, row.place.offset(params, log_probs::TOKENS) + (options.first_token + t) * ids.step);
+            const i64 id =
+                read_id(ids, row.place.offset(params, log_probs::TOKENS) + (options.first_token + t) * ids.step);
             if (u64(id) >= u64(params.walk.cols)) continue;
             chosen[t] = W(params[X].as<T>()[row.offsets[X] + id * params[X].step]);
             in_range |= 1 << t;
@@ -87,7 +89,6 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
     }
 
     FUSED_INLINE W rate() const { return unit * per_nat<W>; }
-    FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
     FUSED_INLINE Kept load(const Shape& tile) const { return input.load(tile, -inf<W>); }
 
     FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
@@ -100,7 +101,9 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
             tile.each([&](int u, int i) { larger += W(x(u, i) > chosen[t]); });
             state.larger[t] = larger;
         }
-        const auto add = [&](int, int, W gap, W term) { state.tilt = fma(term, fmax(gap * rate(), underflow<W>), state.tilt); };
+        const auto add = [&](int, int, W gap, W term) {
+            state.tilt = fma(term, fmax(gap * rate(), underflow<W>), state.tilt);
+        };
         if (options.has(flag::CAP)) {
             const auto z = Batch<W, Shape>::of(tile, [&](int u, int i) { return log_probs::capped(options, x(u, i)); });
             state.normaliser = Normaliser<W>::of(z, tile, rate(), add);
@@ -124,7 +127,8 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
     FUSED_INLINE void report(const State& state) const {
         const Normaliser<W> normaliser = state.normaliser;
         const log_probs::FinishedRow<W> row = {normaliser.base(), unit, isnan(unit) ? unit : normaliser.log_sum()};
-        if (params[log_probs::FINISHED_ROWS].bound()) params[log_probs::FINISHED_ROWS].as<log_probs::FinishedRow<W>>()[index] = row;
+        if (params[log_probs::FINISHED_ROWS].bound())
+            params[log_probs::FINISHED_ROWS].as<log_probs::FinishedRow<W>>()[index] = row;
         params[log_probs::LOG_SUM_EXP].as<W>()[index] = normaliser.log_sum_exp(unit);
         params[log_probs::ENTROPY].as<W>()[index] = row.log_sum - state.tilt * normaliser.inverse() / per_nat<W>;
         FUSED_UNROLL
@@ -155,7 +159,8 @@ template <class T, class Shape_> struct LogProbs : OpDefaults {
 #endif
         {
             FUSED_UNROLL
-            for (int distance = 1; distance < 32; distance *= 2) value = fmax(value, __shfl_xor_sync(~0u, value, distance));
+            for (int distance = 1; distance < 32; distance *= 2)
+                value = fmax(value, __shfl_xor_sync(~0u, value, distance));
         }
         return value;
     }

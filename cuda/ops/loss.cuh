@@ -74,7 +74,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
           targets_at(Full && params.options.has(flag::PROBABILITIES) ? row.start<N, TARGETS>(params) : 0) {
         if (!options.has(flag::IDS)) return;
         // The logits are on their way while the target says whether they are needed.
-        if (params.walk.phases & phase::FOLD) prefetch(live.begin, lane);
+        if (Stores && N > 1 && (params.walk.phases & phase::FOLD))
+            prefetch({live.begin, min(live.end, int(params.walk.lanes) * N * Shape::U)}, lane);
         const i64 target = read_id(params[TARGETS], row.place.offset(params, TARGETS));
         if (options.ignores(target)) kind = Kind::Ignored;
         else if (u64(target) >= u64(options.classes)) kind = Kind::OutOfRange;
@@ -93,7 +94,7 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
     FUSED_INLINE bool capped() const { return Full && options.has(flag::CAP); }
     FUSED_INLINE bool soft() const { return Full && options.has(flag::SMOOTH | flag::PROBABILITIES); }
     FUSED_INLINE W outside() const { return 0; }
-    FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
+    FUSED_INLINE void prefetch(Range range, int lane) const { input.prefetch(range, lane); }
     FUSED_INLINE Kept load(const Shape& tile) const { return input.load(tile, -inf<W>); }
 
     FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
@@ -139,18 +140,21 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         if (Full && params[SHARDS].bound()) {
             const State* summary = params[SHARDS].as<State>() + index;
             FUSED_ROLLED
-            for (u32 shard = 0; shard < options.shards; ++shard, summary += params.walk.rows) state = merge(state, *summary);
+            for (u32 shard = 0; shard < options.shards; ++shard, summary += params.walk.rows)
+                state = merge(state, *summary);
         }
         Result row = {state, options.has(flag::PROBABILITIES) ? 0 : W(options.confidence) * weight};
         row.base = state.normaliser.base();
         if (!Stores) return row;
 
         W upstream = options.grad_scale;
-        if (params[UPSTREAM].bound()) upstream *= params[UPSTREAM].as<W>()[Place(params, index * params.walk.segments).offset(params, UPSTREAM)];
+        if (params[UPSTREAM].bound())
+            upstream *= params[UPSTREAM].as<W>()[Place(params, index * params.walk.segments).offset(params, UPSTREAM)];
         const W* factors = params[FACTORS].as<W>();
         row.of_loss = params[FACTORS].bound() ? upstream * factors[0] : upstream;
         row.of_z_loss = params[FACTORS].bound() ? upstream * factors[1] : upstream;
-        row.of_z_loss = has_z_loss(state) ? row.of_z_loss * 2 * W(options.z_loss) * state.normaliser.log_sum_exp(options.unit) : 0;
+        row.of_z_loss =
+            has_z_loss(state) ? row.of_z_loss * 2 * W(options.z_loss) * state.normaliser.log_sum_exp(options.unit) : 0;
         row.inverse = state.normaliser.inverse();
         if (target_col >= 0) row.at_target = gradient_at_target(row);
         return row;
@@ -189,12 +193,15 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             if (options.has(flag::SECOND_GRADIENT)) {
                 const W factor = row.of_loss * W(options.confidence), log_sum = row.state.normaliser.log_sum();
                 result = class_weights(tile);
-                result.set(tile, [&](int u, int i) { return factor * result(u, i) * fma(row.base - z(u, i), W(options.unit), log_sum); });
+                result.set(tile, [&](int u, int i) {
+                    return factor * result(u, i) * fma(row.base - z(u, i), W(options.unit), log_sum);
+                });
             } else {
                 if (soft()) {
                     // In this order a confident row, whose weight and probability nearly agree, keeps its digits.
                     result = soft_weights(tile);
-                    const W of_loss = row.of_loss * row.inverse * scale, of_z_loss = row.of_z_loss * row.inverse * scale;
+                    const W of_loss = row.of_loss * row.inverse * scale,
+                            of_z_loss = row.of_z_loss * row.inverse * scale;
                     result.set(tile, [&](int u, int i) {
                         const W own = result(u, i) * soft_unit(), excess = fma(-own, rest, fma(mass, term(u, i), -own));
                         return fma(of_loss, excess, of_z_loss * term(u, i));
@@ -202,7 +209,9 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
                 } else {
                     result = Values::of(tile, [&](int u, int i) { return term(u, i) * per_term; });
                 }
-                if (capped()) result.set(tile, [&](int u, int i) { return result(u, i) * Capped<W>(options, values(u, i)).slope; });
+                if (capped())
+                    result.set(tile,
+                               [&](int u, int i) { return result(u, i) * Capped<W>(options, values(u, i)).slope; });
             }
             output.store(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? 0 : result(u, i); });
         } else if (isfinite(per_term)) {
@@ -214,12 +223,15 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         // The thread that has just written the target's element mends it.
         bool mine = false;
         tile.each_pack([&](int u) { mine |= u32(target_col - tile.col(u)) < N; });
-        if (mine) params[OUT].as<T>()[output.start + (N > 1 ? target_col : target_col * params[OUT].step)] = T(row.at_target);
+        if (mine)
+            params[OUT].as<T>()[output.start + (N > 1 ? target_col : target_col * params[OUT].step)] = T(row.at_target);
     }
 
   private:
     FUSED_INLINE bool picked_here() const { return target_col >= 0 && Team(params.walk).lane == 0; }
-    FUSED_INLINE bool has_z_loss(const State& state) const { return W(options.z_loss) != 0 && state.normaliser.rest != -1; }
+    FUSED_INLINE bool has_z_loss(const State& state) const {
+        return W(options.z_loss) != 0 && state.normaliser.rest != -1;
+    }
 
     FUSED_INLINE Values biased(const Kept& x, const Shape& tile) const {
         if constexpr (Full) {
@@ -248,7 +260,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         Values weights = class_weights(tile);
         if (options.has(flag::PROBABILITIES)) {
             const auto q = load_companion<T, false>(params[TARGETS], targets_at, tile);
-            weights.set_all([&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });
+            weights.set_all(
+                [&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });
         }
         return weights;
     }

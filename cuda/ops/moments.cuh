@@ -53,7 +53,7 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
           live(row.range),
           index(row.index) {}
 
-    FUSED_INLINE void prefetch(int col, int lane) const { input.template prefetch<Shape>(col, lane, live); }
+    FUSED_INLINE void prefetch(Range range, int lane) const { input.prefetch(range, lane); }
 
     // A tile's pivot is its first element. It fills the gaps too, where it adds nothing to the sums.
     FUSED_INLINE Kept load(const Shape& tile) const {
@@ -94,11 +94,14 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
             return finite;
         };
         if (sum_up(1)) {
-            return {count, pivot * State::QUARTER, mean * State::QUARTER, squares, squares * State::SMALL * State::SMALL};
+            return {count, pivot * State::QUARTER, mean * State::QUARTER, squares,
+                    squares * State::SMALL * State::SMALL};
         }
 
         sum_up(State::SMALL);
-        if (isfinite(mean)) return {count, pivot * State::QUARTER, mean * (State::QUARTER / State::SMALL), squares / State::SMALL / State::SMALL, squares};
+        if (isfinite(mean))
+            return {count, pivot * State::QUARTER, mean * (State::QUARTER / State::SMALL),
+                    squares / State::SMALL / State::SMALL, squares};
         W infinities = 0;
         tile.each([&](int u, int i) { infinities += isfinite(x(u, i)) ? 0 : x(u, i); });
         return {count, infinities, 0, not_a_number<W>, not_a_number<W>};
@@ -130,7 +133,8 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
             const W variance = (overflowed ? state.small_squares : state.squares) / divisor;
             W* const moments = params[MOMENTS].as<W>();
             moments[index] = state.count > 0 ? (state.high + state.low) / State::QUARTER : not_a_number<W>;
-            moments[params[MOMENTS].step + index] = overflowed ? variance * (1 / State::SMALL) * (1 / State::SMALL) : variance;
+            moments[params[MOMENTS].step + index] =
+                overflowed ? variance * (1 / State::SMALL) * (1 / State::SMALL) : variance;
         }
     }
 

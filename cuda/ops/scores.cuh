@@ -64,7 +64,9 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
             return x;
         } else {
             // Everything is asked for before anything is used, but for the rare second mask.
-            const auto load_flags = [&](int slot) { return strand<u8>(params[slot], slot == KEEP ? keep_at : drop_at).load(tile, 0); };
+            const auto load_flags = [&](int slot) {
+                return strand<u8>(params[slot], slot == KEEP ? keep_at : drop_at).load(tile, 0);
+            };
             const int flag_slot = params[KEEP].bound() ? KEEP : DROP;
             Batch<u8, Shape> flags{};
             if (params[flag_slot].bound()) flags = load_flags(flag_slot);
@@ -104,12 +106,15 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
     // Turns the bias into the scores. A sum of finite values stays finite, and −inf wins over a NaN.
     FUSED_INLINE void add_input(Values& z, const Batch<T, Shape>& x, const Shape& tile) const {
         const auto set = [&](auto sum) {
-            z.set(tile, [&](int u, int i) { return fmin(x(u, i), z(u, i)) == -inf<W> ? -inf<W> : at_least(sum(u, i), lowest<W>); });
+            z.set(tile, [&](int u, int i) {
+                return fmin(x(u, i), z(u, i)) == -inf<W> ? -inf<W> : at_least(sum(u, i), lowest<W>);
+            });
         };
         const auto sloped = [&](int u, int i) { return fma(-slope, fabs(W(position - tile.col(u)) - i), z(u, i)); };
         const W before = options.before;
         if (options.has(flag::CAP)) {
-            if (rough() && !params[SLOPES].bound() && !params[BIAS].bound()) z.set(tile, [&](int u, int i) { return Capped<W>::roughly(options, x(u, i)); });
+            if (rough() && !params[SLOPES].bound() && !params[BIAS].bound())
+                z.set(tile, [&](int u, int i) { return Capped<W>::roughly(options, x(u, i)); });
             else set([&](int u, int i) { return Capped<W>(options, x(u, i)).value + sloped(u, i); });
         } else if (params[SLOPES].bound() || (params[BIAS].bound() && !(x.peak() * before < W(1e30)))) {
             set([&](int u, int i) { return fma(x(u, i), before, sloped(u, i)); });

@@ -16,7 +16,7 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
 
     FUSED_INLINE bool log() const { return options.has(flag::LOG); }
     FUSED_INLINE W outside() const { return log() ? -inf<W> : 0; }
-    FUSED_INLINE void prefetch(int col, int lane) const { this->input.template prefetch<Shape>(col, lane, this->live); }
+    FUSED_INLINE void prefetch(Range range, int lane) const { this->input.prefetch(range, lane); }
     FUSED_INLINE Kept load(const Shape& tile) const { return this->scores(tile); }
 
     FUSED_INLINE State fold(const Kept& z, const Shape& tile) const {
@@ -35,7 +35,8 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
         const auto row = this->finish_with_sink(state);
         W term = row.inverse;
         if constexpr (sizeof(T) == 2) term = state.rest == -1 ? 0 : fma(-state.base(), rate(), __log2f(row.inverse));
-        const bool usual = !log() && (!Full || this->params[OUT].dtype == this->params[X].dtype) && State::is_moderate(term);
+        const bool usual =
+            !log() && (!Full || this->params[OUT].dtype == this->params[X].dtype) && State::is_moderate(term);
         if (usual) return {state.base(), term, 0};
         return {state.base(), not_a_number<W>, isnan(row.inverse) ? row.inverse : row.excess + row.state.log_sum()};
     }
@@ -43,7 +44,8 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
     FUSED_INLINE void store(const Kept& z, const Shape& tile, const Result& row) const {
         if (!isnan(row.term)) {
             return output.as_input().store(tile, [&](int u, int i) {
-                return sizeof(T) == 2 ? power(fma(z(u, i), rate(), row.term)) : power((z(u, i) - row.base) * rate()) * row.term;
+                return sizeof(T) == 2 ? power(fma(z(u, i), rate(), row.term))
+                                      : power((z(u, i) - row.base) * rate()) * row.term;
             });
         }
         const W unit = options.unit;
@@ -84,13 +86,14 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
     FUSED_INLINE W outside() const { return 0; }
     FUSED_INLINE Strand<T> upstream() const { return strand<T>(params[Base::UPSTREAM], upstream_at); }
 
-    FUSED_INLINE void prefetch(int col, int lane) const {
-        this->input.template prefetch<Shape>(col, lane, this->live);
-        if (params[Base::UPSTREAM].dtype == params[X].dtype) upstream().template prefetch<Shape>(col, lane, this->live);
+    FUSED_INLINE void prefetch(Range range, int lane) const {
+        this->input.prefetch(range, lane);
+        if (params[Base::UPSTREAM].dtype == params[X].dtype) upstream().prefetch(range, lane);
     }
 
     FUSED_INLINE Kept load(const Shape& tile) const {
-        if constexpr (Full) return {this->scores(tile), load_companion<T, true>(params[Base::UPSTREAM], upstream_at, tile)};
+        if constexpr (Full)
+            return {this->scores(tile), load_companion<T, true>(params[Base::UPSTREAM], upstream_at, tile)};
         else return {this->scores(tile), upstream().load(tile, 0)};
     }
 

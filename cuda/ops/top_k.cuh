@@ -13,7 +13,9 @@ template <class W> struct alignas(2 * sizeof(W)) Candidate {
     W max;
     u32 start;
 
-    FUSED_INLINE bool beats(Candidate other) const { return (max > other.max) | ((max == other.max) & (start < other.start)); }
+    FUSED_INLINE bool beats(Candidate other) const {
+        return (max > other.max) | ((max == other.max) & (start < other.start));
+    }
 };
 
 // The max of `len` values from `start` on, by one thread.
@@ -57,7 +59,9 @@ template <class T> FUSED_INLINE void top_k(const Params& params) {
             const u64 start = (first ? 0 : leaders[thread >> parts].start) + (u64(thread & ((1 << parts) - 1)) << cut);
             const i64 len = min(i64(cols - start), 1ll << cut);
             own.start = start;
-            if (cut >= chunk) own.max = max_of<Single<8>, W>(maxima, maxima_at + (start >> chunk), (len + options.chunk - 1) >> chunk);
+            if (cut >= chunk)
+                own.max =
+                    max_of<Single<8>, W>(maxima, maxima_at + (start >> chunk), (len + options.chunk - 1) >> chunk);
             else if (sizeof(T) < 8 && step == 1) own.max = max_of<Packed<T, 8>, T>(params[X], row_at + start, len);
             else own.max = max_of<Single<8>, T>(params[X], row_at + start * step, len);
             candidates[thread] = own;

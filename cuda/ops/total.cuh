@@ -57,7 +57,8 @@ template <class W> struct Total : OpDefaults {
     FUSED_INLINE State fold(const Kept& kept, const Shape& tile) const {
         const W* const weights = params[WEIGHTS].as<W>();
         const bool weighted = params[WEIGHTS].bound() && params[TARGETS].bound();
-        const W spread = params[WEIGHT_SUM].bound() ? W(options.share) * fabs(*params[WEIGHT_SUM].as<W>()) : W(options.smoothing);
+        const W spread =
+            params[WEIGHT_SUM].bound() ? W(options.share) * fabs(*params[WEIGHT_SUM].as<W>()) : W(options.smoothing);
         State state = State::empty();
         tile.each_pack([&](int u) {
             const i64 id = kept.ids[u];
@@ -65,28 +66,37 @@ template <class W> struct Total : OpDefaults {
             const W weight = weighted && u64(id) < u64(options.classes) ? weights[id] : 1;
             const W upstream = params[UPSTREAM].bound() ? fabs(kept.upstream(u, 0)) : 1;
             const W mass = fma(W(options.confidence), fabs(weight), spread);
-            if (counts) state = merge(state, {kept.values(u, 0), kept.z_losses(u, 0), weight, 1, upstream * mass, upstream});
+            if (counts)
+                state = merge(state, {kept.values(u, 0), kept.z_losses(u, 0), weight, 1, upstream * mass, upstream});
         });
         return state;
     }
 
     FUSED_INLINE State merge(State a, State b) const {
-        return {a.sum + b.sum, a.z_sum + b.z_sum, a.weight + b.weight, a.count + b.count,
-                fmax(a.peak_mass, b.peak_mass), fmax(a.peak_upstream, b.peak_upstream)};
+        return {a.sum + b.sum,
+                a.z_sum + b.z_sum,
+                a.weight + b.weight,
+                a.count + b.count,
+                fmax(a.peak_mass, b.peak_mass),
+                fmax(a.peak_upstream, b.peak_upstream)};
     }
 
     FUSED_INLINE State finish(State state) const { return state; }
 
     FUSED_INLINE void report(State state) const {
-        const auto over = [&](W value, W divisor) { return !options.has(flag::MEAN) ? value : divisor == 0 ? 0 : value / divisor; };
+        const auto over = [&](W value, W divisor) {
+            return !options.has(flag::MEAN) ? value : divisor == 0 ? 0 : value / divisor;
+        };
         if (params[RESULT].bound()) {
             const W result = over(state.sum, state.weight) + over(state.z_sum, state.count);
-            with_float(params[RESULT].dtype, [&](auto tag) { params[RESULT].as<FUSED_TYPE(tag)>()[index] = FUSED_TYPE(tag)(result); });
+            with_float(params[RESULT].dtype,
+                       [&](auto tag) { params[RESULT].as<FUSED_TYPE(tag)>()[index] = FUSED_TYPE(tag)(result); });
         }
         if (!params[FACTORS].bound()) return;
 
         const W of_loss = over(1, state.weight), of_z_loss = over(1, state.count);
-        W unit = fma(fabs(of_loss), state.peak_mass, 32 * W(options.z_loss) * of_z_loss * state.peak_upstream) * W(options.scale) / 4096;
+        W unit = fma(fabs(of_loss), state.peak_mass, 32 * W(options.z_loss) * of_z_loss * state.peak_upstream) *
+                 W(options.scale) / 4096;
         if (!options.has(flag::HEADROOM) || !(unit > W(1e-30) && unit < W(1e30))) unit = 1;
         W* const factors = params[FACTORS].as<W>();
         factors[0] = of_loss / unit;

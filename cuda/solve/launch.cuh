@@ -29,7 +29,9 @@ template <class T, size_t Length> static T* address_of(T (&symbol)[Length]) {
     return static_cast<T*>(address);
 }
 
-inline Operand operand(const void* data, DType dtype = DType::F32) { return {static_cast<char*>(const_cast<void*>(data)), 1, dtype}; }
+inline Operand operand(const void* data, DType dtype = DType::F32) {
+    return {static_cast<char*>(const_cast<void*>(data)), 1, dtype};
+}
 
 inline i64 parts(i64 whole, i64 part) { return (whole + part - 1) / part; }
 
@@ -54,6 +56,7 @@ template <class Op> static void launch(Params params, u32 phases, i64 pieces = 1
     walk.piece_cols = parts(parts(walk.cols + N, pieces), 32 * N) * 32 * N;
     walk.lanes = by_warps ? 32 : THREADS;
     walk.lane_reciprocal = (1 << 24) / walk.lanes;
+    walk.grain_packs = 1;
     walk.lane_bits = by_warps ? 5 : 31;
     walk.block_rows = THREADS / walk.lanes;
     const dim3 grid(parts(walk.rows, walk.block_rows), pieces);

@@ -12,7 +12,8 @@ extern "C" void solve(const float* input, float* mean_out, float* var_out, int N
     Params params = rows_of(input, 1, std::max(N, 0));
     params.options.divisor.narrow = params.walk.cols;
     params.operands[Op::MOMENTS] = operand(mean_out);
-    params.operands[Op::MOMENTS].step = (reinterpret_cast<i64>(var_out) - reinterpret_cast<i64>(mean_out)) / i64(sizeof(f32));
+    params.operands[Op::MOMENTS].step =
+        (reinterpret_cast<i64>(var_out) - reinterpret_cast<i64>(mean_out)) / i64(sizeof(f32));
     fold_in_pieces<Op>(params);
     launch<Op>(params, phase::GATHER);
     cudaDeviceSynchronize();

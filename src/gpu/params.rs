@@ -85,7 +85,8 @@ pub struct Walk {
     pub entry_words: u32,
     /// `2^24 / lanes`, rounded up.
     pub lane_reciprocal: u32,
-    pub padding: u32,
+    /// Stores are aligned to this many packs: a power of two, and 1 or at most half of the lanes.
+    pub grain_packs: u32,
 }
 
 mod flag {

@@ -23,7 +23,11 @@ const TOKENS_AT_ONCE: usize = 4;
 pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
     let tuning = Tuning::current();
     let (variant, tile, limits) = gpu.kernel(wanted_variant(&job, &tuning))?;
-    let (work, wide, params) = (work(&job, variant, &tile), job.wide(), Params::new(&job)?);
+    let (work, wide, params) = (
+        work(&job, variant, &tile, &tuning),
+        job.wide(),
+        Params::new(&job)?,
+    );
     let plan = Plan::new(&work, &tile, &limits, &tuning);
 
     let mut bindings: [_; SLOTS] = std::array::from_fn(|_| None);
@@ -80,7 +84,7 @@ fn lead_in<B>(job: &Job<B>, pack: usize) -> usize {
     pack - step + offset % step
 }
 
-fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
+fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile, tuning: &Tuning) -> Work {
     let rows = &job.rows;
     let whole_warps = variant.family == Family::LogProbs;
     let slot = if job.dtype(OUT).is_some() { OUT } else { X };
@@ -96,11 +100,13 @@ fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile) -> Work {
     let band = left.saturating_add(right).saturating_add(tile.pack);
     let sharded = matches!(job.kernel, Kernel::Loss(_)) && job.dtype(loss::SHARDS).is_some();
     let (folds, stores) = (variant.family != Family::Convert && !sharded, slot == OUT);
-    let lead_in = if whole_warps {
-        0
-    } else {
-        lead_in(job, tile.pack)
-    };
+    let grain = tile.pack
+        * if stores && tile.pack > 1 {
+            tuning.grain_packs
+        } else {
+            1
+        };
+    let lead_in = usize::from(!whole_warps) * lead_in(job, grain);
     let cols = usize::from(folds || stores) * (rows.run.size + lead_in);
     Work {
         rows: rows.count(),
@@ -244,6 +250,7 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.block_rows = team.block_rows() as u32;
         walk.stash_offset = (exchange / 16) as u32;
         walk.stash_batches = plan.stash_batches as u32;
+        walk.grain_packs = 1 << (team.lanes / 2).clamp(1, self.tuning.grain_packs).ilog2();
         walk.lane_reciprocal = (1usize << 24).div_ceil(team.lanes) as u32;
 
         let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;

@@ -32,6 +32,8 @@ table! {
     storing_lanes: 4,
     /// Neither is worth a lane that would then have under half this many packs.
     lane_packs: 6,
+    /// Stores are aligned to this many packs, since one to part of a sector of memory is slow.
+    grain_packs: 2,
     /// The block that teams of up to a warp share. Small blocks make way for new ones sooner.
     shared_block: 64,
     /// Neighbouring rows go to this many neighbouring threads when the columns lie far apart.

@@ -130,47 +130,50 @@ impl Planner<'_> {
         if !work.folds {
             return None;
         }
+        // Groups of segments meet faster through memory, where there may be more of them.
         let cluster = match work.segments {
             1 => self.limits.cluster.min(tuning.cluster),
             _ => 1,
         };
         let holds = work.stores && work.segments == 1;
-        let stash = self.limits.stash_bytes / self.tile.kept_bytes;
-        let stash = if holds {
-            stash.min(tuning.stash_batches)
-        } else {
-            0
-        };
+        let room = self.limits.stash_bytes / self.tile.kept_bytes;
+        let stash = usize::from(holds) * room.min(tuning.stash_batches);
         let (lanes, pieces) = match holds {
             true => self.holding(1 + stash, cluster),
             false => (self.streaming_lanes(), 1),
         };
+        let mut plan = self.spread(lanes, pieces, cluster);
 
-        let pieces = pieces.max(self.useful_pieces(self.wanted_parts(lanes, tuning.cluster_waves)));
-        // Blocks spread evenly only in clusters of a power of two, which matters over few waves.
-        let pieces = match self.all_batches() <= self.full_wave() * tuning.least_waves {
-            true => pieces.next_power_of_two(),
-            false => pieces,
-        };
-        // If the GPU has a thread for every batch, nothing is gained by taking them in turn.
-        let lanes = match self.all_batches() <= self.full_wave() {
-            true => lanes.max(self.lanes_in(tuning.most_threads)),
-            false => lanes,
-        };
-        let mut plan = self.cut(lanes, pieces.min(cluster), 1);
-        let threads = work.rows.saturating_mul(plan.team.lanes * plan.pieces);
-        let slow = plan.batches.saturating_mul(work.segments) > tuning.split_batches;
+        let threads = work.rows.saturating_mul(plan.team.lanes * plan.parts());
+        let slow = plan.batches.saturating_mul(plan.group_segments) > tuning.split_batches;
         if (threads < self.full_wave() / 2 && slow) || plan.piece_cols > MOST_PIECE_COLS {
             return None;
         }
         plan.stash_batches = stash.min(plan.batches - 1);
-        plan.clustered = plan.pieces > 1;
+        plan.clustered = plan.parts() > 1;
         if plan.clustered {
             // The blocks of a cluster have one state each.
             let threads = (plan.team.lanes * self.abreast).max(WARP);
             (plan.team.lanes, plan.team.block_threads) = (threads / self.abreast, threads);
         }
         Some(plan)
+    }
+
+    /// At least these lanes and pieces, and more of both where the GPU has room for them.
+    fn spread(&self, lanes: usize, pieces: usize, cluster: usize) -> Plan {
+        let tuning = self.tuning;
+        let wanted = self.wanted_parts(lanes, tuning.cluster_waves);
+        let mut pieces = pieces.max(self.useful_pieces(wanted));
+        // Blocks spread evenly only in clusters of a power of two, which matters over few waves.
+        if self.all_batches() <= self.full_wave() * tuning.least_waves {
+            pieces = pieces.next_power_of_two();
+        }
+        // If the GPU has a thread for every batch, nothing is gained by taking them in turn.
+        let lanes = match self.all_batches() <= self.full_wave() {
+            true => lanes.max(self.lanes_in(tuning.most_threads)),
+            false => lanes,
+        };
+        self.cut(lanes, pieces.min(cluster), 1)
     }
 
     /// The lanes and pieces that hold a row, or as much of it as a cluster can.
@@ -203,7 +206,7 @@ impl Planner<'_> {
         let most = 1 << self.lanes_in(block).ilog2();
         match depth {
             ..=1 => self.batches.min(most),
-            _ => most.min(1 << self.batches.div_ceil(depth).ilog2()),
+            _ => most.min(1 << (self.batches.div_ceil(depth) + 1).ilog2()),
         }
     }
 
@@ -289,3 +292,6 @@ impl Planner<'_> {
         wanted.min(self.bytes() / self.tuning.piece_bytes).max(1)
     }
 }
+
+#[cfg(test)]
+mod tests;
