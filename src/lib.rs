@@ -70,6 +70,8 @@ pub fn keep_device_memory(device: &candle_core::Device) -> candle_core::Result<(
 /// Runs the snippets of the manual as doc tests.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
     #[doc = include_str!("../docs/recipes.md")]
     mod recipes {}
     #[doc = include_str!("../docs/semantics.md")]
