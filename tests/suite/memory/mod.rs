@@ -84,12 +84,18 @@ fn allocates(
     call: &dyn Fn() -> candle_core::Result<()>,
 ) -> Result<()> {
     call()?;
-    let meter = Meter::start(&b.device)?;
-    call()?;
-    let (peak, allowed) = (
-        meter.peak()?,
-        outputs as isize..=(outputs + scratch) as isize,
-    );
+    // Candle's matrix product keeps a buffer for each thread, from whichever call first reaches
+    // that thread. A call that leaves one behind is still a warm-up.
+    let mut peak = 0;
+    for _ in 0..=std::thread::available_parallelism()?.get() {
+        let meter = Meter::start(&b.device)?;
+        call()?;
+        peak = meter.peak()?;
+        if meter.growth()? < 1 << 16 {
+            break;
+        }
+    }
+    let allowed = outputs as isize..=(outputs + scratch) as isize;
     ensure!(
         allowed.contains(&peak),
         "{name} took {peak} bytes, want {allowed:?}"
