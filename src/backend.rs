@@ -27,6 +27,11 @@ pub trait Backend: BackendStorage {
         product::multiply_by_tiles(call, product)
     }
 
+    /// Whether a softmax's gradient should be given the result of the forward pass too.
+    fn reads_results(&self) -> bool {
+        false
+    }
+
     /// The values, if the host can read them without waiting.
     fn on_host(&self) -> Option<&CpuStorage> {
         None

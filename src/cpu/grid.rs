@@ -5,9 +5,10 @@ use std::mem::MaybeUninit;
 use candle_core::{DType, WithDType};
 use half::{bf16, f16};
 
+use super::buffer::Buffer;
 use super::memory::Array;
 use super::reduce::{ByStrip, RunningMax, join};
-use super::simd::{MAX_LANES, Vector, enabled, prefetch, transpose};
+use super::simd::{MAX_LANES, Vector, enabled, transpose};
 
 /// Where the lanes of some strips of vectors lie in an operand, in elements. No count is 0.
 #[derive(Clone, Copy)]
@@ -42,13 +43,20 @@ impl Grid {
         }
     }
 
-    /// Fills the start of `room`, and returns how much. A lane not in use may get anything.
-    pub fn read<V: Vector>(&self, array: &Array, room: &mut [MaybeUninit<V>]) -> usize {
+    /// A lane not in use may get anything.
+    #[inline(always)]
+    pub fn load<V: Vector>(&self, array: &Array, buffer: &mut Buffer<V>) {
+        // SAFETY: a read writes every vector of the grid.
+        unsafe { buffer.refill(self.strips * self.vectors, |room| self.read(array, room)) }
+    }
+
+    /// Fills the start of `room`.
+    fn read<V: Vector>(&self, array: &Array, room: &mut [MaybeUninit<V>]) {
         self.read_any(
             array,
             room,
             &mut [const { MaybeUninit::uninit() }; MAX_LANES],
-        )
+        );
     }
 
     #[inline(always)]
@@ -57,7 +65,7 @@ impl Grid {
         array: &Array,
         room: &mut [MaybeUninit<V>],
         maxima: &mut ByStrip<V>,
-    ) -> usize {
+    ) {
         let room = &mut room[..self.strips * self.vectors];
         match array.dtype {
             _ if self.transposes() => enabled!(self.read_transposed(array, room)),
@@ -67,13 +75,13 @@ impl Grid {
             DType::F64 => self.read_as::<f64, V>(array, room, maxima),
             _ => self.read_as::<u8, V>(array, room, maxima),
         }
-        room.len()
     }
 
     #[inline(always)]
     pub fn read_one<V: Vector>(&self, array: &Array) -> V {
         let mut room = [MaybeUninit::uninit()];
-        assert!(self.read(array, &mut room) == 1);
+        assert!(self.strips * self.vectors == 1);
+        self.read(array, &mut room);
         // SAFETY: it has just been written.
         unsafe { room[0].assume_init() }
     }
@@ -88,68 +96,6 @@ impl Grid {
             DType::F16 => self.write_as::<f16, V>(array, vectors, factors),
             _ => self.write_as::<bf16, V>(array, vectors, factors),
         }
-    }
-
-    /// Writes `map(element, the row's values)` straight to another grid of the same shape. It does
-    /// nothing, and says so, unless both are dense and of one dtype.
-    pub fn map_into<V: Vector, const N: usize>(
-        &self,
-        (from, to, target): (&Array, &Array, &Self),
-        by_row: &[V; N],
-        map: impl Fn(V, [V; N]) -> V,
-    ) -> bool {
-        let dense = self
-            .whole_vectors::<V>()
-            .filter(|_| target.lane_stride == 1 && from.dtype == to.dtype);
-        let Some(whole) = dense else { return false };
-        let job = (from, to, target, whole);
-        match from.dtype {
-            DType::F32 if !V::IS_F64 => self.map_as::<f32, V, N>(job, by_row, map),
-            DType::F16 if !V::IS_F64 => self.map_as::<f16, V, N>(job, by_row, map),
-            DType::BF16 if !V::IS_F64 => self.map_as::<bf16, V, N>(job, by_row, map),
-            DType::F64 if V::IS_F64 => self.map_as::<f64, V, N>(job, by_row, map),
-            _ => return false,
-        }
-        true
-    }
-
-    fn map_as<T: WithDType, V: Vector, const N: usize>(
-        &self,
-        (from, to, target, whole): (&Array, &Array, &Self, usize),
-        by_row: &[V; N],
-        map: impl Fn(V, [V; N]) -> V,
-    ) {
-        let from = from.readable::<T>(self.last()).wrapping_add(self.start);
-        let to = to.writable::<T>(target.last()).wrapping_add(target.start);
-        // SAFETY: as for reading and writing. In place, each element is read before it is written.
-        enabled!(unsafe {
-            let (grid, target) = (*self, *target);
-            // In bytes: further along the row, or in the next group but one.
-            let lead = if grid.along { 2048 } else { 128 };
-            for strip in 0..grid.strips {
-                let mut values = *by_row;
-                if grid.along {
-                    for n in 0..N {
-                        values[n] = by_row[n].spread(strip);
-                    }
-                }
-                let (mut from, mut to) = (
-                    from.add(strip * grid.strip_stride),
-                    to.add(strip * target.strip_stride),
-                );
-                for _ in 0..whole {
-                    prefetch(to.cast::<u8>().wrapping_add(lead));
-                    map(V::load(from, V::LANES), values).store(to, V::LANES);
-                    (from, to) = (
-                        from.wrapping_add(grid.vector_stride),
-                        to.wrapping_add(target.vector_stride),
-                    );
-                }
-                if whole < grid.vectors {
-                    map(V::load(from, grid.last_lanes), values).store(to, grid.last_lanes);
-                }
-            }
-        })
     }
 
     /// The furthest element.
@@ -180,20 +126,26 @@ impl Grid {
         dense.then_some(self.vectors - usize::from(self.last_lanes < V::LANES))
     }
 
-    /// As `read`, but gives the max of each row too, and puts −inf in the lanes past a row's end.
-    /// It does nothing unless the memory is dense.
-    pub fn read_with_max<V: Vector>(
+    /// As `load`, but gives the max of each row too, and puts −inf in the lanes past a row's end.
+    /// It does nothing, and says so, unless the memory is dense.
+    pub fn try_load_with_max<V: Vector>(
         &self,
         array: &Array,
-        room: &mut [MaybeUninit<V>],
+        buffer: &mut Buffer<V>,
         max: &mut V,
-    ) -> Option<usize> {
-        self.whole_vectors::<V>()?;
-        let mut by_strip = [MaybeUninit::uninit(); MAX_LANES];
-        let len = self.read_any(array, room, &mut by_strip);
+    ) -> bool {
+        if self.whole_vectors::<V>().is_none() {
+            return false;
+        }
+        let (len, mut by_strip) = (
+            self.strips * self.vectors,
+            [MaybeUninit::uninit(); MAX_LANES],
+        );
+        // SAFETY: a read writes every vector of the grid.
+        unsafe { buffer.refill(len, |room| self.read_any(array, room, &mut by_strip)) };
         // SAFETY: a dense read leaves the max of each strip.
         enabled!(*max = unsafe { join::<V, true>(&by_strip, self.strips, self.along) });
-        Some(len)
+        true
     }
 
     fn read_as<T: WithDType, V: Vector>(

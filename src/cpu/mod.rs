@@ -4,6 +4,8 @@
 //! it into a small state, merge the states, finish, and store. So the kernels in [`ops`] know
 //! nothing of dtypes, layouts, threads or instruction sets.
 
+mod buffer;
+mod direct;
 mod grid;
 mod math;
 mod memory;
@@ -17,6 +19,7 @@ mod simd;
 mod tests;
 mod threads;
 mod tile;
+mod tuning;
 mod walk;
 
 use candle_core::cpu_backend::CpuDevice;
@@ -62,6 +65,10 @@ impl Backend for CpuStorage {
         };
         simd::dispatch(wide, work);
         Ok(())
+    }
+
+    fn reads_results(&self) -> bool {
+        self.on_host().is_some()
     }
 
     fn on_host(&self) -> Option<&CpuStorage> {

@@ -3,6 +3,7 @@
 //! Leaving the max's own term out is what lets a confident row keep its digits. A row with nothing
 //! in it has max −inf and rest −1, and a NaN or +inf makes rest NaN.
 
+use super::direct::try_map;
 use super::math::{ln_1p_parts, power, underflow};
 use super::prefetch::Prefetch;
 use super::reduce;
@@ -162,9 +163,10 @@ pub fn to_powers<V: Vector>(tile: &Tile, z: &mut [V], base: &V, rate: V, ahead: 
 
 /// Writes `power · factor` for each element of the input in one pass, if the layouts allow it.
 pub fn try_store_powers<V: Vector>(tile: &Tile, base: &V, rate: &V, factor: &V) -> bool {
-    tile.try_map(
-        [*base, *rate, *factor],
+    try_map(
+        tile,
+        &[*base, *rate, *factor],
         #[inline(always)]
-        |x, [base, rate, factor]| power((x - base) * rate) * factor,
+        |[x], [base, rate, factor]| power((x - base) * rate) * factor,
     )
 }

@@ -3,14 +3,21 @@
 use std::ops::Range;
 
 use super::memory::Operands;
-use super::tile::{LONG_TILE, TILE, Tile};
-use crate::job::kernels::X;
+use super::tile::Tile;
+use super::tuning::{CACHED, HELD, LONG_TILE, STREAMS, TILE};
+use crate::job::kernels::{OUT, X};
 use crate::job::{Axis, Rows, SLOTS};
 
-/// The columns in a piece of a long row across lanes: each is a stream for the prefetcher to follow.
-const STREAMS: usize = 128;
-/// The elements whose input and output fit the second-level cache together.
-const CACHED: usize = 1 << 16;
+/// What a kernel wants of its tiles.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tiling {
+    OneRow,
+    /// Short rows share a tile.
+    Shared,
+    /// As `Shared`, and if there is an output a long row is one tile too, so that the store can use
+    /// what the fold has computed.
+    Held,
+}
 
 pub struct Plan<'a> {
     pub operands: &'a Operands<'a>,
@@ -24,7 +31,7 @@ pub struct Plan<'a> {
     pub rows: usize,
     pub group_rows: usize,
     pub groups: usize,
-    piece_cols: usize,
+    pub piece_cols: usize,
     pub pieces: usize,
     /// Whether the output of a group, if fetched during the fold, is still in the cache for the store.
     pub stays_cached: bool,
@@ -49,7 +56,8 @@ pub struct Group {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, may_share: bool) -> Self {
+    pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, tiling: Tiling) -> Self {
+        let may_share = tiling != Tiling::OneRow;
         let (mut segments, mut run) = (rows.segments.clone(), rows.run);
         let longest = segments.iter_mut().max_by_key(|axis| axis.size);
         if let Some(longest) = longest.filter(|axis| run.size < 8 && axis.size > run.size) {
@@ -73,9 +81,12 @@ impl<'a> Plan<'a> {
 
         let across = crossed.is_some();
         let vectors = run.size.div_ceil(lanes).max(1);
+        let held =
+            tiling == Tiling::Held && operands.has(OUT) && segments.is_empty() && run.size <= HELD;
         let (group_rows, piece_cols) = match across {
             true if run.size <= TILE => (lanes, TILE),
             true => (lanes, STREAMS),
+            false if vectors > LONG_TILE && held => (1, HELD),
             false if vectors > LONG_TILE => (1, TILE * lanes),
             false if may_share => ((TILE / vectors).clamp(1, lanes), LONG_TILE * lanes),
             false => (1, LONG_TILE * lanes),
@@ -103,6 +114,17 @@ impl<'a> Plan<'a> {
     pub fn width(&self) -> usize {
         let segments = self.segments.iter().map(|axis| axis.size);
         segments.product::<usize>() * self.run.size
+    }
+
+    /// Whether the lanes of a vector are neighbours in an operand's memory.
+    #[inline(always)]
+    pub fn is_dense(&self, slot: usize) -> bool {
+        let lanes = if self.across {
+            &self.neighbours.axis
+        } else {
+            &self.run
+        };
+        lanes.strides[slot] == 1
     }
 
     /// How far the next piece of a row is from most pieces.

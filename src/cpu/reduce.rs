@@ -6,8 +6,9 @@ use super::prefetch::Prefetch;
 use super::simd::{MAX_LANES, Vector, enabled};
 use super::tile::Tile;
 
-/// A long sum rounds too often, so this many vectors are summed apart at a time.
+/// A long sum rounds too often, so vectors are summed in blocks, and blocks in runs.
 const BLOCK: usize = 16;
+const RUN: usize = 32 * BLOCK;
 
 /// For each row, the totals that `add(index, element, the row's value, totals)` builds up from 0.
 #[inline(always)]
@@ -18,23 +19,72 @@ pub fn sums<V: Vector, const N: usize>(
     ahead: impl Prefetch,
     mut add: impl FnMut(usize, &mut V, V, &mut [V; N]),
 ) -> [V; N] {
-    let mut by_strip = [[const { MaybeUninit::uninit() }; MAX_LANES]; N];
-    let (strips, len) = (tile.strip_count(), tile.strip_len::<V>());
-    for strip in 0..strips {
-        let vectors = &mut vectors[strip * len..][..len];
-        let (value, mut ahead) = (tile.spread(&by_row, strip), ahead.strip(strip));
-        let (mut totals, mut parts) = ([V::zero(); N], [V::zero(); N]);
-        for (i, vector) in vectors.iter_mut().enumerate() {
-            ahead.next();
-            add(strip * len + i, vector, value, &mut parts);
-            if i % BLOCK == BLOCK - 1 {
-                for n in 0..N {
-                    (totals[n], parts[n]) = (totals[n] + parts[n], V::zero());
-                }
-            }
+    let len = tile.strip_len::<V>();
+    sum_strips(
+        tile,
+        #[inline(always)]
+        |strip| {
+            let vectors = &mut vectors[strip * len..][..len];
+            let (value, mut ahead) = (tile.spread(&by_row, strip), ahead.strip(strip));
+            sum_by_lane(
+                len,
+                #[inline(always)]
+                |i, totals| {
+                    ahead.next();
+                    add(strip * len + i, &mut vectors[i], value, totals);
+                },
+            )
+        },
+    )
+}
+
+/// The totals that `add(index, totals)` builds up from 0, for each index below `len` in turn.
+#[inline(always)]
+pub fn sum_by_lane<V: Vector, const N: usize>(
+    len: usize,
+    mut add: impl FnMut(usize, &mut [V; N]),
+) -> [V; N] {
+    let (mut totals, mut i) = ([V::zero(); N], 0);
+    if len <= BLOCK {
+        for i in 0..len {
+            add(i, &mut totals);
         }
+        return totals;
+    }
+    while i < len {
+        let (mut run, end) = ([V::zero(); N], len.min(i + RUN));
+        while i < end {
+            let mut block = [V::zero(); N];
+            for i in i..len.min(i + BLOCK) {
+                add(i, &mut block);
+            }
+            (run, i) = (plus(run, block), i + BLOCK);
+        }
+        totals = plus(totals, run);
+    }
+    totals
+}
+
+#[inline(always)]
+pub fn plus<V: Vector, const N: usize>(mut a: [V; N], b: [V; N]) -> [V; N] {
+    for n in 0..N {
+        a[n] = a[n] + b[n];
+    }
+    a
+}
+
+/// The totals of each row, given those of each lane of a strip.
+#[inline(always)]
+pub fn sum_strips<V: Vector, const N: usize>(
+    tile: &Tile,
+    mut of_strip: impl FnMut(usize) -> [V; N],
+) -> [V; N] {
+    let mut by_strip = [[const { MaybeUninit::uninit() }; MAX_LANES]; N];
+    let strips = tile.strip_count();
+    for strip in 0..strips {
+        let totals = of_strip(strip);
         for n in 0..N {
-            by_strip[n][strip % MAX_LANES].write(totals[n] + parts[n]);
+            by_strip[n][strip % MAX_LANES].write(totals[n]);
         }
     }
     let mut sums = [V::zero(); N];

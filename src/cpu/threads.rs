@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// The fewest elements that repay waking a thread.
-const PER_THREAD: usize = 1 << 17;
+use super::tuning::PER_THREAD;
 
 /// How many threads are worth having for this many elements.
 pub fn worth(elements: usize) -> usize {

@@ -6,61 +6,18 @@
 
 use std::iter::Enumerate;
 use std::mem::MaybeUninit;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::slice::ChunksMut;
 
+use super::buffer::Buffer;
 use super::grid::Grid;
 use super::memory::Array;
 use super::plan::{Group, Plan};
 use super::prefetch::Ahead;
 use super::reduce;
 use super::simd::{Vector, enabled};
+use super::tuning::TILE;
 use crate::job::kernels::{OUT, X};
-
-/// The vectors in a usual tile. Two such fit the first-level cache.
-pub const TILE: usize = 256;
-/// The most vectors in a tile, to spare a row that is not much longer a second read.
-pub const LONG_TILE: usize = 512;
-
-/// Room on the stack for the vectors of a tile.
-pub struct Buffer<V> {
-    vectors: [MaybeUninit<V>; LONG_TILE],
-    len: usize,
-}
-
-impl<V: Vector> Buffer<V> {
-    /// Calls `body` with empty buffers, which are too large to be moved about.
-    #[inline(always)]
-    pub fn with<const N: usize, R>(body: impl FnOnce(&mut [Self; N]) -> R) -> R {
-        let mut buffers = MaybeUninit::<[Self; N]>::uninit();
-        let first = buffers.as_mut_ptr().cast::<Self>();
-        // SAFETY: the length is all of a buffer that needs a value.
-        body(unsafe {
-            for i in 0..N {
-                (&raw mut (*first.add(i)).len).write(0);
-            }
-            buffers.assume_init_mut()
-        })
-    }
-}
-
-impl<V> Deref for Buffer<V> {
-    type Target = [V];
-
-    #[inline(always)]
-    fn deref(&self) -> &[V] {
-        // SAFETY: whoever sets the length has written that many vectors.
-        unsafe { std::slice::from_raw_parts(self.vectors.as_ptr().cast(), self.len) }
-    }
-}
-
-impl<V> DerefMut for Buffer<V> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [V] {
-        // SAFETY: whoever sets the length has written that many vectors.
-        unsafe { std::slice::from_raw_parts_mut(self.vectors.as_mut_ptr().cast(), self.len) }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Tile<'a> {
@@ -218,26 +175,31 @@ impl<'a> Tile<'a> {
     #[inline(always)]
     pub fn fill<V: Vector>(&self, buffer: &mut Buffer<V>, by_row: V) {
         let (strips, len) = (self.strip_count(), self.strip_len::<V>());
-        for strip in 0..strips {
-            let value = MaybeUninit::new(self.spread(&by_row, strip));
-            buffer.vectors[strip * len..][..len].fill(value);
+        // SAFETY: the strips make up the room.
+        unsafe {
+            buffer.refill(
+                strips * len,
+                #[inline(always)]
+                |room| {
+                    for strip in 0..strips {
+                        let value = MaybeUninit::new(self.spread(&by_row, strip));
+                        room[strip * len..][..len].fill(value);
+                    }
+                },
+            )
         }
-        buffer.len = strips * len;
     }
 
     /// Reads an operand that has a value for each element.
     pub fn load<V: Vector>(&self, slot: usize, buffer: &mut Buffer<V>) {
-        buffer.len = self
-            .grid_of::<V>(slot)
-            .read(self.array(slot), &mut buffer.vectors);
+        self.grid_of::<V>(slot).load(self.array(slot), buffer);
     }
 
     /// Reads the input, with −inf past the end of each row, and gives the max of each.
     #[inline(always)]
     pub fn load_with_max<V: Vector>(&self, buffer: &mut Buffer<V>) -> V {
         let (grid, mut max) = (self.grid_of::<V>(X), V::zero());
-        if let Some(len) = grid.read_with_max(self.array(X), &mut buffer.vectors, &mut max) {
-            buffer.len = len;
+        if grid.try_load_with_max(self.array(X), buffer, &mut max) {
             return max;
         }
         self.load(X, buffer);
@@ -245,22 +207,11 @@ impl<'a> Tile<'a> {
         reduce::max(self, buffer)
     }
 
-    /// Writes `map(input, the row's values)` to the output in one pass, if their layouts allow it.
-    #[inline(always)]
-    pub fn try_map<V: Vector, const N: usize>(
-        &self,
-        by_row: [V; N],
-        map: impl Fn(V, [V; N]) -> V,
-    ) -> bool {
-        let (from, to) = (self.grid_of::<V>(X), self.grid_of::<V>(OUT));
-        from.map_into((self.array(X), self.array(OUT), &to), &by_row, map)
-    }
-
     /// Reads a dense table, whose entry `first` belongs to column 0.
     pub fn load_table<V: Vector>(&self, slot: usize, first: usize, buffer: &mut Buffer<V>) {
         let array = self.array(slot);
         let grid = self.grid::<V>(array.offset + first + self.first, 0, 1);
-        buffer.len = grid.read(array, &mut buffer.vectors);
+        grid.load(array, buffer);
     }
 
     /// Writes each element times its row's factor to the output.
@@ -313,7 +264,7 @@ impl<'a> Tile<'a> {
     }
 
     #[inline(always)]
-    fn grid_of<V: Vector>(&self, slot: usize) -> Grid {
+    pub fn grid_of<V: Vector>(&self, slot: usize) -> Grid {
         let (rows, run) = (&self.plan.neighbours.axis, &self.plan.run);
         let start = self.at(slot, 0, self.first);
         self.grid::<V>(start, rows.strides[slot], run.strides[slot])

@@ -6,22 +6,17 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::buffer::Buffer;
 use super::memory::Operands;
-use super::plan::Plan;
+use super::plan::{Plan, Tiling};
 use super::simd::{Vector, enabled};
 use super::threads;
-use super::tile::{Buffer, Tile};
+use super::tile::Tile;
+use super::tuning::{BUNDLE, CHAIN, SPANS};
 use crate::job::kernels::OUT;
 use crate::job::{Rows, SLOTS};
 
 pub type Scratch<V> = [Buffer<V>; 4];
-
-/// The most pieces that are merged one after another. Beyond that the merges form a tree.
-const CHAIN: usize = 16;
-/// The most spans of a row that threads fold apart.
-const SPANS: usize = 64;
-/// Groups across lanes share cache lines and pages, so up to this many take each piece together.
-const BUNDLE: usize = 32;
 
 /// A kernel. The methods that compute with vectors must be `#[inline(always)]`.
 pub trait Op<V: Vector>: Sync {
@@ -29,8 +24,7 @@ pub trait Op<V: Vector>: Sync {
     /// What `store` needs to know of a whole row.
     type Finished: Sync;
 
-    /// Whether a tile may have several rows.
-    const SHARES_TILES: bool = true;
+    const TILING: Tiling = Tiling::Shared;
 
     /// Without a fold, `finish` gets the empty state.
     fn folds(&self) -> bool {
@@ -62,7 +56,7 @@ pub trait Op<V: Vector>: Sync {
 }
 
 pub fn walk<V: Vector, O: Op<V>>(op: O, rows: &Rows, operands: &Operands) {
-    let plan = Plan::new(rows, operands, V::LANES, O::SHARES_TILES);
+    let plan = Plan::new(rows, operands, V::LANES, O::TILING);
     let width = plan.width();
     // A row costs something however short it is.
     let threads = threads::worth(plan.rows.saturating_mul(width + 16));

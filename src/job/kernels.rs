@@ -31,7 +31,7 @@ pub enum Kernel {
 /// The softmax of `z = softcap(scale · x) + alibi + bias`, or one of its gradients.
 ///
 /// `OUT` has any float dtype, f64 if and only if `X` has. A job with segments has no operands but
-/// `X`, `OUT` and `UPSTREAM`.
+/// `X`, `OUT`, `UPSTREAM` and `RESULT`.
 pub mod softmax {
     /// Each, in the dtype of the forward pass's output: the upstream gradient.
     pub const UPSTREAM: usize = 2;
@@ -49,11 +49,14 @@ pub mod softmax {
     pub const KEEP: usize = 8;
     /// Each, u8: non-zero drops.
     pub const DROP: usize = 9;
+    /// Each: the output of the forward pass, for a back end that asks for it. A gradient may take
+    /// the probabilities from it wherever that keeps to the accuracy bounds.
+    pub const RESULT: usize = 10;
 
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum Pass {
         Forward,
-        /// With respect to `x`. The probabilities are computed afresh, as a stored half is too coarse.
+        /// With respect to `x`.
         InputGradient,
         /// With respect to `z`, and so to the bias.
         BiasGradient,

@@ -19,6 +19,7 @@ on_every_backend!(
     one_op_serves_many_shapes,
     every_combination_of_options,
     attention_at_a_real_size,
+    a_long_tail_beside_a_peak,
 );
 
 const THIRD: f64 = 1. / 3.;
@@ -201,4 +202,20 @@ fn attention_at_a_real_size(b: &Backend) -> Result<()> {
         failures.note(b.check(&scaled));
     }
     failures.finish()
+}
+
+/// Each term of the tail is too small to change a sum that has the peak in it. The widths lie on
+/// both sides of the most that the CPU sums as one tile.
+fn a_long_tail_beside_a_peak(b: &Backend) -> Result<()> {
+    let (draw, most) = (&mut Draw::new(b, 0), b.size(1 << 18, 1 << 12));
+    for (width, dtype) in [(most, F32), (most + 1, F32), (most + 1, BF16)] {
+        let tail = |i| [-16.75, -19.5, -23.][i / width];
+        let xs = Array::from_fn(&[3, width], |i| if i % width == 0 { 0. } else { tail(i) });
+        for log in [false, true] {
+            let case = SoftmaxCase::new(Input::new(xs.clone(), dtype));
+            b.planned()
+                .check(&SoftmaxCase { log, ..case }.with_gradient(draw))?;
+        }
+    }
+    Ok(())
 }

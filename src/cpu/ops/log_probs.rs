@@ -3,11 +3,14 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use super::top_k::TopK;
+use crate::cpu::buffer::Buffer;
 use crate::cpu::math::{Cap, in_range, underflow};
 use crate::cpu::normaliser::Normaliser;
+use crate::cpu::plan::Tiling;
 use crate::cpu::reduce;
 use crate::cpu::simd::Vector;
-use crate::cpu::tile::{Buffer, TILE, Tile};
+use crate::cpu::tile::Tile;
+use crate::cpu::tuning::TILE;
 use crate::cpu::walk::{Op, Scratch};
 use crate::job::kernels::X;
 use crate::job::kernels::log_probs::{
@@ -87,7 +90,7 @@ impl<V: Vector> Op<V> for LogProbs {
     type State = (Normaliser<V>, V);
     type Finished = ();
 
-    const SHARES_TILES: bool = false;
+    const TILING: Tiling = Tiling::OneRow;
 
     #[inline(always)]
     fn empty(&self) -> Self::State {

@@ -3,12 +3,13 @@
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
+use crate::cpu::buffer::Buffer;
 use crate::cpu::math::{Cap, in_range, lowest, power};
 use crate::cpu::memory::Operands;
 use crate::cpu::normaliser::Normaliser;
 use crate::cpu::reduce;
 use crate::cpu::simd::{MAX_LANES, Vector, enabled};
-use crate::cpu::tile::{Buffer, Tile};
+use crate::cpu::tile::Tile;
 use crate::job::kernels::X;
 use crate::job::kernels::softmax::{BIAS, DROP, KEEP, LENGTHS, Options, QUERY, SINKS, SLOPES};
 

@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::scores::{Finished, Scores};
+use crate::cpu::direct::try_map;
 use crate::cpu::math::power;
 use crate::cpu::normaliser::{Normaliser, to_powers, try_store_powers};
+use crate::cpu::plan::Tiling;
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::simd::Vector;
 use crate::cpu::tile::Tile;
@@ -17,6 +19,8 @@ pub struct Softmax(pub Scores);
 impl<V: Vector> Op<V> for Softmax {
     type State = Normaliser<V>;
     type Finished = Finished<V>;
+
+    const TILING: Tiling = Tiling::Held;
 
     #[inline(always)]
     fn live(&self, rows: &Tile) -> Range<usize> {
@@ -64,10 +68,11 @@ impl<V: Vector> Op<V> for Softmax {
         let finite = row.inverse.is_finite();
         if !whole && finite && scores.are_plain(tile) {
             let stored = match scores.options.log {
-                true => tile.try_map(
-                    [row.base, unit, row.log_sum],
+                true => try_map(
+                    tile,
+                    &[row.base, unit, row.log_sum],
                     #[inline(always)]
-                    |z, [base, unit, log_sum]| (z - base) * unit - log_sum,
+                    |[z], [base, unit, log_sum]| (z - base) * unit - log_sum,
                 ),
                 false => try_store_powers(tile, &row.base, &rate, &row.inverse),
             };
@@ -105,6 +110,17 @@ impl<V: Vector> Op<V> for Softmax {
 /// `dz = p · (g − Σ p · g)`, or for logarithms `g − p · Σ g`.
 pub struct Gradient(pub Scores);
 
+impl Gradient {
+    /// What turns `dz` into the gradient that is wanted, but for the slope of a cap.
+    #[inline(always)]
+    pub fn factor(&self) -> f64 {
+        match self.0.options.pass {
+            Pass::InputGradient => self.0.scale,
+            _ => 1.,
+        }
+    }
+}
+
 #[inline(always)]
 fn gradient<V: Vector>(log: bool, power: V, upstream: V, inverse: V, dot: V) -> V {
     match log {
@@ -118,6 +134,8 @@ impl<V: Vector> Op<V> for Gradient {
     type State = (Normaliser<V>, V);
     type Finished = (Finished<V>, V);
 
+    const TILING: Tiling = Tiling::Held;
+
     #[inline(always)]
     fn live(&self, rows: &Tile) -> Range<usize> {
         self.0.live(rows)
@@ -128,7 +146,8 @@ impl<V: Vector> Op<V> for Gradient {
         (Normaliser::empty(), V::zero())
     }
 
-    /// Leaves the powers, and the upstream gradient with 0 at dropped positions.
+    /// Leaves the upstream gradient, with 0 at dropped positions, and then the powers. Left where
+    /// it was, the gradient would take a masked store, which is very slow on AMD's AVX2.
     #[inline(always)]
     fn fold(&self, tile: &Tile, [z, upstream, ..]: &mut Scratch<V>) -> Self::State {
         let max = self.0.load(tile, z, upstream);
@@ -144,7 +163,7 @@ impl<V: Vector> Op<V> for Gradient {
             #[inline(always)]
             |i, z, _, power| {
                 let kept = z.if_eq(V::neg_inf(), V::zero(), upstream[i]);
-                (*z, upstream[i]) = (power, kept);
+                (*z, upstream[i]) = (kept, power);
                 Some(if log { kept } else { kept * power })
             },
         )
@@ -171,8 +190,8 @@ impl<V: Vector> Op<V> for Gradient {
     fn store(&self, tile: &Tile, finished: &Self::Finished, scratch: &mut Scratch<V>, whole: bool) {
         let (scores, (row, dot), [z, upstream, ..]) = (&self.0, finished, scratch);
         let (rate, log) = (scores.rate(), scores.options.log);
-        // A power of 0 makes a gradient of 0 only among finite values.
-        let reuses = whole && dot.is_finite();
+        // A power of 0 makes a gradient of 0 only if `g − dot` cannot overflow.
+        let reuses = whole && (*dot * *dot).is_finite();
         if !reuses {
             scores.load(tile, z, upstream);
             tile.load(UPSTREAM, upstream);
@@ -182,8 +201,8 @@ impl<V: Vector> Op<V> for Gradient {
         for ((strip, z), (_, upstream)) in tile.strips(z).zip(tile.strips(upstream)) {
             let (inverse, dot) = (tile.spread(&row.inverse, strip), tile.spread(dot, strip));
             if reuses {
-                for (z, &mut upstream) in z.iter_mut().zip(upstream) {
-                    *z = gradient(log, *z, upstream, inverse, dot);
+                for (kept, &mut power) in z.iter_mut().zip(upstream) {
+                    *kept = gradient(log, power, *kept, inverse, dot);
                 }
             } else {
                 let (base, mut ahead) = (tile.spread(&row.base, strip), ahead.strip(strip));
@@ -203,6 +222,6 @@ impl<V: Vector> Op<V> for Gradient {
                 *gradient = gradient.weigh(cap.slope(x));
             }
         }
-        tile.store(z, &V::splat(if of_input { scores.scale } else { 1. }));
+        tile.store(z, &V::splat(self.factor()));
     }
 }

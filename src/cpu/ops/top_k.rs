@@ -5,9 +5,10 @@
 
 use std::cmp::Ordering;
 
+use crate::cpu::buffer::Buffer;
 use crate::cpu::reduce;
 use crate::cpu::simd::Vector;
-use crate::cpu::tile::{Buffer, Tile};
+use crate::cpu::tile::Tile;
 use crate::job::kernels::X;
 
 /// The vectors in a block. It divides a tile.

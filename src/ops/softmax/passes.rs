@@ -96,19 +96,23 @@ impl Softmax {
         &self,
         xs: &Tensor,
         mask: Option<&Tensor>,
+        result: &Tensor,
         upstream: &Tensor,
         pass: Pass,
     ) -> Result<Tensor> {
         check::backward(OP, xs, upstream, (self.result_dtype(xs.dtype()), xs.dims()))?;
+        check::shape(OP, "the result", result.dims(), xs.dims())?;
         let mask = Held::maybe("the mask", mask);
         let upstream = Held::new("the upstream gradient", upstream);
-        with_view!(OP, xs, |xs| self.gradient(xs, &mask, &upstream, pass))
+        with_view!(OP, xs, |xs| self
+            .gradient(xs, &mask, result, &upstream, pass))
     }
 
     fn gradient<B: Backend>(
         &self,
         xs: View<B>,
         mask: &Option<Held>,
+        result: &Tensor,
         upstream: &Held,
         pass: Pass,
     ) -> Result<Tensor> {
@@ -125,8 +129,10 @@ impl Softmax {
         let direct = summed.is_empty() && wide(of.dtype()) == wide(xs.dtype());
 
         let mut terms = call.allocate(if direct { of.dtype() } else { wide(xs.dtype()) }, dims)?;
+        let result = Held::maybe("the result", xs.storage.reads_results().then_some(result));
         let job = call.job(dims, &reduced).each(X, xs).each(slot::BIAS, mask);
         let job = job.each(slot::UPSTREAM, call.view(upstream)?);
+        let job = job.each(slot::RESULT, call.maybe_view(&result)?);
         self.run(call, job.output(&mut terms, 0), dims, pass)?;
         if direct {
             return Ok(tensor(terms, of.dims()));
@@ -152,8 +158,8 @@ impl CustomOp1 for Softmax {
 
     forward_to!(plain(xs, layout));
 
-    fn bwd(&self, xs: &Tensor, _: &Tensor, upstream: &Tensor) -> Result<Option<Tensor>> {
-        let gradient = self.backward(xs, None, upstream, Pass::InputGradient)?;
+    fn bwd(&self, xs: &Tensor, result: &Tensor, upstream: &Tensor) -> Result<Option<Tensor>> {
+        let gradient = self.backward(xs, None, result, upstream, Pass::InputGradient)?;
         Ok(Some(gradient))
     }
 }
@@ -169,11 +175,11 @@ impl CustomOp2 for Softmax {
         &self,
         xs: &Tensor,
         mask: &Tensor,
-        _: &Tensor,
+        result: &Tensor,
         upstream: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
         let gradient = |wanted: bool, pass| {
-            let compute = || self.backward(xs, Some(mask), upstream, pass);
+            let compute = || self.backward(xs, Some(mask), result, upstream, pass);
             wanted.then(compute).transpose()
         };
         Ok((

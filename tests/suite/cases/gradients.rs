@@ -110,3 +110,73 @@ fn a_chain_of_ops_agrees_with_candle(b: &Backend) -> Result<()> {
     };
     b.known(&Array::read(&answer)?.values, &|| gradient_of(&xs, &fused))
 }
+
+/// The CPU takes a softmax's gradient from the saved result, wherever that is safe.
+mod from_the_result {
+    use anyhow::Result;
+    use candle_core::DType::{BF16, F32, F64};
+    use candle_fused::softmax_last_dim;
+
+    use crate::harness::{Array, Backend, Draw, INF, Input, NAN, gradient_of};
+    use crate::ops::SoftmaxCase;
+
+    on_backends!(
+        [cpu],
+        Shared,
+        [
+            a_confident_row_of_halves_keeps_its_gradient,
+            rounding_errors_that_line_up,
+            a_probability_of_zero_may_be_kept_or_dropped,
+            a_huge_upstream_does_not_reach_a_dropped_position,
+        ]
+    );
+
+    fn case(xs: Input, upstream: Array) -> SoftmaxCase {
+        SoftmaxCase {
+            upstream: Some(Input::new(upstream, xs.dtype)),
+            ..SoftmaxCase::new(xs)
+        }
+    }
+
+    /// The first probability, 0.9982, is saved as 1.
+    fn a_confident_row_of_halves_keeps_its_gradient(b: &Backend) -> Result<()> {
+        let xs = b.tensor(&[3], &[0., -7., -7.], BF16)?;
+        b.known_within(1e-2, 0., &[1.8171e-3, -9.0857e-4, -9.0857e-4], &|| {
+            gradient_of(&xs, &|xs| softmax_last_dim(xs)?.get(0))
+        })
+    }
+
+    /// Two long tails cancel in `Σ p · g`, but their rounding errors do not, and a peak magnifies them.
+    fn rounding_errors_that_line_up(b: &Backend) -> Result<()> {
+        let (dims, lower) = ([8, 100_001], -0.5f64);
+        let pattern = |peak: fn(usize) -> f64, tails: [f64; 2]| {
+            Array::from_fn(&dims, |i| match i % dims[1] {
+                0 => peak(i / dims[1]),
+                col => tails[col % 2],
+            })
+        };
+        let xs = pattern(|row| 11. + row as f64 / 8., [0., lower]);
+        let upstream = pattern(|_| 0., [lower.exp(), -1.]);
+        b.check(&case(Input::new(xs, BF16), upstream))
+    }
+
+    /// NaN upstream spoils the first row, where a probability underflows, and not the second.
+    fn a_probability_of_zero_may_be_kept_or_dropped(b: &Backend) -> Result<()> {
+        let draw = &mut Draw::new(b, 0);
+        for width in [40, 20_001, 300_001] {
+            for dtype in [F32, BF16, F64] {
+                let [mut xs, mut upstream] = [(); 2].map(|()| draw.normal(&[3, width], 1.0));
+                for (at, x, g) in [(5, -1e4, NAN), (6, -INF, 1.), (2 * width - 1, -INF, NAN)] {
+                    (xs.values[at], upstream.values[at]) = (x, g);
+                }
+                b.check(&case(Input::new(xs, dtype), upstream))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn a_huge_upstream_does_not_reach_a_dropped_position(b: &Backend) -> Result<()> {
+        let upstream = Array::new(&[2], vec![-3e38, 3e38]);
+        b.check(&case(Input::of(&[2], &[0., -INF], F32), upstream))
+    }
+}

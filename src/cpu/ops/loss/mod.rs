@@ -9,12 +9,14 @@ mod gradient;
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
+use crate::cpu::buffer::Buffer;
 use crate::cpu::math::{Cap, in_range};
 use crate::cpu::memory::Operands;
 use crate::cpu::normaliser::Normaliser;
+use crate::cpu::plan::Tiling;
 use crate::cpu::reduce;
 use crate::cpu::simd::{MAX_LANES, Vector, enabled};
-use crate::cpu::tile::{Buffer, Tile};
+use crate::cpu::tile::Tile;
 use crate::cpu::walk::{Op, Scratch};
 use crate::job::kernels::loss::{
     BIAS, FACTORS, LOSSES, Options, SHARDS, SUMMARY, SUMMARY_LEN, TARGETS, Targets, UPSTREAM,
@@ -222,6 +224,8 @@ impl Loss {
 impl<V: Vector> Op<V> for Loss {
     type State = State<V>;
     type Finished = Finished<V>;
+
+    const TILING: Tiling = Tiling::Held;
 
     #[inline(always)]
     fn folds(&self) -> bool {

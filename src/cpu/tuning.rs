@@ -1,0 +1,21 @@
+//! Every threshold of the CPU's plan, with its reason. None depends on the number of threads.
+
+/// The vectors in a usual tile. Two such fit the first-level cache.
+pub const TILE: usize = 256;
+/// The most vectors in a tile on the stack, to spare a row that is not much longer a second read.
+pub const LONG_TILE: usize = 512;
+/// The widest row whose powers are kept for the store, since the outer caches give them back faster
+/// than they are computed. A wider one would outgrow a core's share, and is worth two threads.
+pub const HELD: usize = 2 * PER_THREAD;
+/// The columns in a piece of a long row across lanes: each is a stream for the prefetcher to follow.
+pub const STREAMS: usize = 128;
+/// The elements whose input and output fit the second-level cache together.
+pub const CACHED: usize = 1 << 16;
+/// Groups across lanes share cache lines and pages, so up to this many take each piece together.
+pub const BUNDLE: usize = 32;
+/// The fewest elements that repay waking a thread.
+pub const PER_THREAD: usize = 1 << 17;
+/// The most spans of a row that threads fold apart, since each keeps a state until all are done.
+pub const SPANS: usize = 64;
+/// A long chain of merges rounds too often, so beyond this many pieces they form a tree.
+pub const CHAIN: usize = 16;
