@@ -2,83 +2,230 @@
 
 use candle_core::{DType, WithDType};
 
-use super::prefetch::Prefetch;
-use super::reduce::{sum_by_lane, sum_strips};
+use super::prefetch::{Ahead, Prefetch};
+use super::reduce::{plus, sum_by_lane, sum_strips};
 use super::simd::{Vector, enabled};
 use super::tile::Tile;
+use super::tuning::LEAD;
 use crate::job::kernels::{OUT, X};
 
-/// A vector of a tile in a dense operand.
+const CACHE_LINE: usize = 64;
+
+/// The same vector of a tile in each of some dense operands.
 #[derive(Clone, Copy)]
-struct Cursor<T> {
-    at: *const T,
-    strip_stride: usize,
-    vector_stride: usize,
+struct Cursor<T, const M: usize> {
+    at: [*const T; M],
+    strip_strides: [usize; M],
+    vector_strides: [usize; M],
 }
 
-impl<T: WithDType> Cursor<T> {
-    /// The first vector, once it is checked that the whole tile is there.
+impl<T: WithDType, const M: usize> Cursor<T, M> {
+    /// The first vector, once it is checked that the tile's columns are there in this many rows.
     #[inline(always)]
-    fn new<V: Vector>(tile: &Tile, slot: usize) -> Self {
-        assert!(tile.plan.is_dense(slot));
-        let (grid, array) = (tile.grid_of::<V>(slot), tile.array(slot));
-        let last = tile.at(slot, tile.rows() - 1, tile.first + tile.cols - 1);
-        let data = match slot {
-            OUT => array.writable::<T>(last).cast_const(),
-            _ => array.readable::<T>(last),
+    fn new<V: Vector>(tile: &Tile, rows: usize, slots: [usize; M]) -> Self {
+        let mut cursor = Self {
+            at: [std::ptr::null(); M],
+            strip_strides: [0; M],
+            vector_strides: [0; M],
         };
-        Self {
-            at: data.wrapping_add(grid.start),
-            strip_stride: grid.strip_stride,
-            vector_stride: grid.vector_stride,
+        for (m, &slot) in slots.iter().enumerate() {
+            assert!(tile.plan.is_dense(slot));
+            let (grid, array) = (tile.grid_of::<V>(slot), tile.array(slot));
+            let last = tile.at(slot, rows - 1, tile.first + tile.cols - 1);
+            let data = match slot {
+                OUT => array.writable::<T>(last).cast_const(),
+                _ => array.readable::<T>(last),
+            };
+            cursor.at[m] = data.wrapping_add(grid.start);
+            cursor.strip_strides[m] = grid.strip_stride;
+            // As a constant it is cheaper.
+            cursor.vector_strides[m] = if grid.along {
+                V::LANES
+            } else {
+                grid.vector_stride
+            };
         }
+        cursor
     }
 
     #[inline(always)]
-    fn all<V: Vector, const M: usize>(tile: &Tile, slots: [usize; M]) -> [Self; M] {
-        let mut cursors = [Self::new::<V>(tile, slots[0]); M];
-        for m in 1..M {
-            cursors[m] = Self::new::<V>(tile, slots[m]);
+    fn moved(mut self, strips: usize, elements: usize) -> Self {
+        for m in 0..M {
+            self.at[m] = self.at[m].wrapping_add(strips * self.strip_strides[m] + elements);
         }
-        cursors
-    }
-
-    #[inline(always)]
-    fn strip(mut self, strip: usize) -> Self {
-        self.at = self.at.wrapping_add(strip * self.strip_stride);
         self
     }
 
+    /// The memory from `lead` elements further along the rows.
     #[inline(always)]
-    fn next(&mut self) -> *const T {
+    fn ahead<V: Vector>(&self, lead: usize) -> [Ahead; M] {
+        self.at
+            .map(|at| Ahead::dense(at.wrapping_add(lead), V::LANES))
+    }
+
+    #[inline(always)]
+    fn next(&mut self) -> [*const T; M] {
         let at = self.at;
-        self.at = at.wrapping_add(self.vector_stride);
+        for m in 0..M {
+            self.at[m] = self.at[m].wrapping_add(self.vector_strides[m]);
+        }
         at
     }
-}
 
-/// # Safety
-/// Each cursor must be at a vector of its tile, with this many lanes in use.
-#[inline(always)]
-unsafe fn load<T: WithDType, V: Vector, const M: usize>(
-    from: &mut [Cursor<T>; M],
-    lanes: usize,
-) -> [V; M] {
-    let mut vectors = [V::zero(); M];
-    for m in 0..M {
-        // SAFETY: the caller vouches for the place, and the cursor has checked the tile.
-        vectors[m] = unsafe { V::load(from[m].next(), lanes) };
+    /// # Safety
+    /// The lanes must lie in what `new` has checked.
+    #[inline(always)]
+    unsafe fn load<V: Vector>(&mut self, lanes: usize) -> [V; M] {
+        let (from, mut vectors) = (self.next(), [V::zero(); M]);
+        for m in 0..M {
+            // SAFETY: the contract is the caller's own.
+            vectors[m] = unsafe { V::load(from[m], lanes) };
+        }
+        vectors
     }
-    vectors
+
+    /// Loads two full vectors along a row, in the order of [`Cursor::store_pair`].
+    ///
+    /// # Safety
+    /// As for `load`.
+    #[inline(always)]
+    unsafe fn load_pair<V: Vector>(&mut self, ahead: &mut impl Prefetch) -> [[V; M]; 2] {
+        ahead.next();
+        match V::LANES * size_of::<T>() < CACHE_LINE {
+            true => ahead.skip(),
+            false => ahead.next(),
+        }
+        // SAFETY: the contract is the caller's own.
+        unsafe {
+            if T::DTYPE != DType::BF16 {
+                return [self.load(V::LANES), self.load(V::LANES)];
+            }
+            let ([from, _], mut pair) = ([self.next(), self.next()], [[V::zero(); M]; 2]);
+            for m in 0..M {
+                [pair[0][m], pair[1][m]] = V::load_bf16_pair(from[m].cast());
+            }
+            pair
+        }
+    }
+
+    /// The totals by lane that `add` builds up from 0 over a strip.
+    ///
+    /// # Safety
+    /// The strip must lie in what `new` has checked.
+    #[inline(always)]
+    unsafe fn sum<V: Vector, const N: usize>(
+        mut self,
+        cut: Cut,
+        mut ahead: impl Prefetch,
+        add: &impl Fn([V; M], &mut [V; N]),
+    ) -> [V; N] {
+        // SAFETY: these are the strip's vectors in turn.
+        unsafe {
+            let pairs = sum_by_lane(
+                cut.pairs,
+                #[inline(always)]
+                |_, totals| {
+                    let [first, second] = self.load_pair(&mut ahead);
+                    add(first, totals);
+                    add(second, totals);
+                },
+            );
+            let mut totals = plus(
+                pairs,
+                sum_by_lane(
+                    cut.singles,
+                    #[inline(always)]
+                    |_, totals| {
+                        ahead.next();
+                        add(self.load(V::LANES), totals);
+                    },
+                ),
+            );
+            for _ in 0..cut.partials {
+                add(self.load(cut.lanes), &mut totals);
+            }
+            totals
+        }
+    }
+
+    /// Writes `map(an element of each operand)` over a strip.
+    ///
+    /// # Safety
+    /// As for `sum`, and `to` must be at this thread's part of the output.
+    #[inline(always)]
+    unsafe fn map<V: Vector>(
+        mut self,
+        mut to: Cursor<T, 1>,
+        cut: Cut,
+        mut ahead: impl Prefetch,
+        map: impl Fn([V; M]) -> V,
+    ) {
+        // SAFETY: these are the strip's vectors in turn. In place, each is read before it is written.
+        unsafe {
+            for _ in 0..cut.pairs {
+                let [first, second] = self.load_pair(&mut ahead);
+                to.store_pair([map(first), map(second)]);
+            }
+            for _ in 0..cut.singles {
+                ahead.next();
+                to.store(map(self.load(V::LANES)), V::LANES);
+            }
+            for _ in 0..cut.partials {
+                to.store(map(self.load(cut.lanes)), cut.lanes);
+            }
+        }
+    }
 }
 
-/// How many vectors of a strip are full, and the lanes in use in each of the others.
-#[inline(always)]
-fn cut<V: Vector>(tile: &Tile) -> (usize, usize) {
-    match tile.plan.across {
-        true if tile.rows() == V::LANES => (tile.cols, 0),
-        true => (0, tile.rows()),
-        false => (tile.cols / V::LANES, tile.cols % V::LANES),
+impl<T: WithDType> Cursor<T, 1> {
+    /// # Safety
+    /// As for `load`, and they must be this thread's part of the output.
+    #[inline(always)]
+    unsafe fn store<V: Vector>(&mut self, vector: V, lanes: usize) {
+        // SAFETY: the contract is the caller's own.
+        unsafe { vector.store(self.next()[0].cast_mut(), lanes) }
+    }
+
+    /// # Safety
+    /// As for `store`.
+    #[inline(always)]
+    unsafe fn store_pair<V: Vector>(&mut self, pair: [V; 2]) {
+        let [[first], [second]] = [self.next(), self.next()];
+        // SAFETY: the contract is the caller's own.
+        unsafe {
+            if T::DTYPE == DType::BF16 {
+                return V::store_bf16_pair(pair, first.cast_mut().cast());
+            }
+            pair[0].store(first.cast_mut(), V::LANES);
+            pair[1].store(second.cast_mut(), V::LANES);
+        }
+    }
+}
+
+/// The vectors of a strip in order: full ones in pairs and singly, then those with fewer `lanes`.
+#[derive(Clone, Copy)]
+struct Cut {
+    pairs: usize,
+    singles: usize,
+    partials: usize,
+    lanes: usize,
+}
+
+impl Cut {
+    #[inline(always)]
+    fn of<V: Vector>(tile: &Tile) -> Self {
+        let (full, over) = (tile.cols / V::LANES, tile.cols % V::LANES);
+        let [pairs, singles, partials, lanes] = match tile.plan.across {
+            true if tile.rows() == V::LANES => [0, tile.cols, 0, 0],
+            true => [0, 0, tile.cols, tile.rows()],
+            false => [full / 2, full % 2, over.min(1), over],
+        };
+        Self {
+            pairs,
+            singles,
+            partials,
+            lanes,
+        }
     }
 }
 
@@ -91,28 +238,15 @@ pub fn sums<T: WithDType, V: Vector, const M: usize, const N: usize>(
     ahead: impl Prefetch,
     add: impl Fn([V; M], &mut [V; N]),
 ) -> [V; N] {
-    let (first, (full, lanes)) = (Cursor::<T>::all::<V, M>(tile, slots), cut::<V>(tile));
-    let len = tile.strip_len::<V>();
+    let (from, cut) = (
+        Cursor::<T, M>::new::<V>(tile, tile.rows(), slots),
+        Cut::of::<V>(tile),
+    );
     sum_strips(
         tile,
         #[inline(always)]
-        |strip| {
-            let (mut from, mut ahead) = (first.map(|from| from.strip(strip)), ahead.strip(strip));
-            let mut totals = sum_by_lane(
-                full,
-                #[inline(always)]
-                |_, totals| {
-                    ahead.next();
-                    // SAFETY: the strip starts with that many full vectors.
-                    add(unsafe { load(&mut from, V::LANES) }, totals);
-                },
-            );
-            for _ in full..len {
-                // SAFETY: these are the strip's other vectors.
-                add(unsafe { load(&mut from, lanes) }, &mut totals);
-            }
-            totals
-        },
+        // SAFETY: the strip is one of the tile's.
+        |strip| unsafe { from.moved(strip, 0).sum(cut, ahead.strip(strip), &add) },
     )
 }
 
@@ -125,26 +259,86 @@ pub fn map<T: WithDType, V: Vector, const M: usize, const N: usize>(
     ahead: impl Prefetch,
     map: impl Fn([V; M], [V; N]) -> V,
 ) {
-    let (first, (full, lanes)) = (Cursor::<T>::all::<V, M>(tile, slots), cut::<V>(tile));
-    let (out, len) = (Cursor::<T>::new::<V>(tile, OUT), tile.strip_len::<V>());
+    let (from, cut) = (
+        Cursor::<T, M>::new::<V>(tile, tile.rows(), slots),
+        Cut::of::<V>(tile),
+    );
+    let to = Cursor::<T, 1>::new::<V>(tile, tile.rows(), [OUT]);
     for strip in 0..tile.strip_count() {
-        let (mut from, mut ahead) = (first.map(|from| from.strip(strip)), ahead.strip(strip));
-        let (mut to, mut values) = (out.strip(strip), *by_row);
+        let (from, to, mut values) = (from.moved(strip, 0), to.moved(strip, 0), *by_row);
         for n in 0..N {
             values[n] = tile.spread(&by_row[n], strip);
         }
-        // SAFETY: these are the strip's vectors, and the output's belong to this thread's tile.
-        // In place, each element is read before it is written.
+        // SAFETY: the strip is one of the tile's, which belongs to this thread.
         unsafe {
-            for _ in 0..full {
-                ahead.next();
-                map(load(&mut from, V::LANES), values).store(to.next().cast_mut(), V::LANES);
+            from.map(
+                to,
+                cut,
+                ahead.strip(strip),
+                #[inline(always)]
+                |x| map(x, values),
+            )
+        };
+    }
+}
+
+/// Takes `count` rows in turn from the tile's first on, with none of the cost of a tile for each:
+/// sums a row by lane with `add`, and writes `map(an element of each slot, finish(totals))`. It
+/// stops at a row that `finish` refuses, and tells how many are done.
+///
+/// The rows must belong to this thread, and the output must not be the memory of a slot.
+#[inline(always)]
+pub fn row_by_row<T: WithDType, V: Vector, const M: usize, const N: usize>(
+    (tile, count): (&Tile, usize),
+    slots: [usize; M],
+    add: impl Fn([V; M], &mut [V; N]),
+    finish: impl Fn([V; N]) -> Option<V>,
+    map: impl Fn([V; M], V) -> V,
+) -> usize {
+    assert!(tile.cols >= V::LANES && !tile.plan.across);
+    let mut from = Cursor::<T, M>::new::<V>(tile, count, slots);
+    let mut to = Cursor::<T, 1>::new::<V>(tile, count, [OUT]);
+    // A last vector that would not be full starts early, and so repeats some columns.
+    let cut = Cut {
+        partials: 0,
+        ..Cut::of::<V>(tile)
+    };
+    let (last, repeated) = (
+        tile.cols - V::LANES,
+        V::splat((V::LANES - cut.lanes) as f64),
+    );
+    // The output is fetched during the sums, and the next row during the stores.
+    let lead = LEAD / size_of::<T>();
+    let next_row = lead.max(tile.cols);
+    for row in 0..count {
+        // SAFETY: the cursors have checked this row, and its last vector ends with it.
+        unsafe {
+            let mut totals = from.sum(cut, to.ahead::<V>(lead), &add);
+            if cut.lanes > 0 {
+                let mut vectors = from.moved(0, last).load(V::LANES);
+                for vector in &mut vectors {
+                    *vector = V::iota().if_lt(repeated, V::zero(), *vector);
+                }
+                add(vectors, &mut totals);
             }
-            for _ in full..len {
-                map(load(&mut from, lanes), values).store(to.next().cast_mut(), lanes);
+            let Some(value) = finish(totals) else {
+                return row;
+            };
+            from.map(
+                to,
+                cut,
+                from.ahead::<V>(next_row),
+                #[inline(always)]
+                |x| map(x, value),
+            );
+            if cut.lanes > 0 {
+                let vectors = from.moved(0, last).load(V::LANES);
+                to.moved(0, last).store(map(vectors, value), V::LANES);
             }
         }
+        (from, to) = (from.moved(1, 0), to.moved(1, 0));
     }
+    count
 }
 
 /// Writes `f(input, the row's values)` to the output, if their layouts and dtypes allow it.
@@ -161,7 +355,7 @@ pub fn try_map<V: Vector, const N: usize>(
     match dtype {
         DType::F32 if !V::IS_F64 => enabled!(map::<f32, V, 1, N>(tile, [X], by_row, ahead, f)),
         DType::F64 if V::IS_F64 => enabled!(map::<f64, V, 1, N>(tile, [X], by_row, ahead, f)),
-        // Halves are rounded sooner in a pass of their own.
+        // Halves gain nothing over a pass of their own to round them.
         _ => return false,
     }
     true

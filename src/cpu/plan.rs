@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::memory::Operands;
 use super::tile::Tile;
-use super::tuning::{CACHED, HELD, LONG_TILE, STREAMS, TILE};
+use super::tuning::{CACHED, HELD, LONG_TILE, PER_ROW, STREAMS, TILE};
 use crate::job::kernels::{OUT, X};
 use crate::job::{Axis, Rows, SLOTS};
 
@@ -114,6 +114,11 @@ impl<'a> Plan<'a> {
     pub fn width(&self) -> usize {
         let segments = self.segments.iter().map(|axis| axis.size);
         segments.product::<usize>() * self.run.size
+    }
+
+    /// The work of all rows, counted in elements.
+    pub fn cost(&self) -> usize {
+        self.rows.saturating_mul(self.width() + PER_ROW)
     }
 
     /// Whether the lanes of a vector are neighbours in an operand's memory.

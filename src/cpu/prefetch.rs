@@ -23,6 +23,16 @@ impl Ahead {
         }
     }
 
+    /// One that goes through dense memory, this many elements a vector.
+    #[inline(always)]
+    pub fn dense<T>(start: *const T, lanes: usize) -> Self {
+        Self {
+            address: start.cast(),
+            strip_stride: 0,
+            vector_stride: lanes * size_of::<T>(),
+        }
+    }
+
     /// One that stays where it is.
     pub fn parked(mut self) -> Self {
         (self.strip_stride, self.vector_stride) = (0, 0);
@@ -36,11 +46,14 @@ pub trait Prefetch: Copy {
     fn strip(self, strip: usize) -> Self;
     /// Asks for one vector, and moves on.
     fn next(&mut self);
+    /// Moves on from a vector whose cache line has been asked for.
+    fn skip(&mut self);
 }
 
 impl Prefetch for () {
     fn strip(self, _: usize) {}
     fn next(&mut self) {}
+    fn skip(&mut self) {}
 }
 
 impl<const N: usize> Prefetch for [Ahead; N] {
@@ -54,8 +67,15 @@ impl<const N: usize> Prefetch for [Ahead; N] {
 
     #[inline(always)]
     fn next(&mut self) {
-        for ahead in self {
+        for ahead in &*self {
             prefetch(ahead.address);
+        }
+        self.skip();
+    }
+
+    #[inline(always)]
+    fn skip(&mut self) {
+        for ahead in self {
             ahead.address = ahead.address.wrapping_add(ahead.vector_stride);
         }
     }

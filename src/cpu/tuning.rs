@@ -11,10 +11,14 @@ pub const HELD: usize = 2 * PER_THREAD;
 pub const STREAMS: usize = 128;
 /// The elements whose input and output fit the second-level cache together.
 pub const CACHED: usize = 1 << 16;
+/// The fewest bytes by which a prefetch leads its use, to cover the memory's latency.
+pub const LEAD: usize = 2048;
 /// Groups across lanes share cache lines and pages, so up to this many take each piece together.
 pub const BUNDLE: usize = 32;
 /// The fewest elements that repay waking a thread.
 pub const PER_THREAD: usize = 1 << 17;
+/// What a row costs however short it is, in elements.
+pub const PER_ROW: usize = 16;
 /// The most spans of a row that threads fold apart, since each keeps a state until all are done.
 pub const SPANS: usize = 64;
 /// A long chain of merges rounds too often, so beyond this many pieces they form a tree.

@@ -58,8 +58,7 @@ pub trait Op<V: Vector>: Sync {
 pub fn walk<V: Vector, O: Op<V>>(op: O, rows: &Rows, operands: &Operands) {
     let plan = Plan::new(rows, operands, V::LANES, O::TILING);
     let width = plan.width();
-    // A row costs something however short it is.
-    let threads = threads::worth(plan.rows.saturating_mul(width + 16));
+    let threads = threads::worth(plan.cost());
     let walk = Walk {
         op,
         plan: &plan,

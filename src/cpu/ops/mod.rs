@@ -10,16 +10,11 @@ mod softmax;
 mod top_k;
 mod total;
 
-use candle_core::DType;
-use half::bf16;
-
 use super::memory::Operands;
-use super::plan::{Plan, Tiling};
 use super::simd::Vector;
 use super::walk::walk;
 use crate::job::kernels::softmax::Pass;
 use crate::job::{Kernel, Rows};
-use saved::FromResult;
 use scores::Scores;
 
 pub fn run<V: Vector>(kernel: Kernel, rows: &Rows, operands: &Operands) {
@@ -28,7 +23,7 @@ pub fn run<V: Vector>(kernel: Kernel, rows: &Rows, operands: &Operands) {
             let scores = Scores::new::<V>(options, operands);
             match options.pass {
                 Pass::Forward => walk::<V, _>(softmax::Softmax(scores), rows, operands),
-                _ => softmax_gradient::<V>(softmax::Gradient(scores), rows, operands),
+                _ => saved::gradient::<V>(softmax::Gradient(scores), rows, operands),
             }
         }
         Kernel::Loss(options) => {
@@ -42,20 +37,5 @@ pub fn run<V: Vector>(kernel: Kernel, rows: &Rows, operands: &Operands) {
         }
         Kernel::Total(options) => walk::<V, _>(total::Total(options), rows, operands),
         Kernel::Convert(options) => walk::<V, _>(convert::Convert(options), rows, operands),
-    }
-}
-
-fn softmax_gradient<V: Vector>(op: softmax::Gradient, rows: &Rows, operands: &Operands) {
-    match saved::dtype(
-        op.0.options,
-        &Plan::new(rows, operands, V::LANES, Tiling::Held),
-    ) {
-        Some(DType::F64) if V::IS_F64 => walk::<V, _>(FromResult::<f64>::new(op), rows, operands),
-        Some(DType::F32) if !V::IS_F64 => walk::<V, _>(FromResult::<f32>::new(op), rows, operands),
-        Some(DType::BF16) if !V::IS_F64 => {
-            walk::<V, _>(FromResult::<bf16>::new(op), rows, operands)
-        }
-        // In f16 the probabilities of a wide row underflow.
-        _ => walk::<V, _>(op, rows, operands),
     }
 }

@@ -20,7 +20,7 @@ pub struct Scores {
     /// What a score is worth. If nothing is added to `x`, the scale waits here until the max has
     /// been subtracted, so that an offset costs no accuracy.
     pub unit: f64,
-    banded: bool,
+    pub banded: bool,
     /// Whether the scores are anything but `x`.
     shaped: bool,
 }

@@ -13,6 +13,7 @@ mod x86;
 use std::ops::{Add, Div, Mul, Sub};
 
 use candle_core::{DType, WithDType};
+use half::bf16;
 
 use isa::Isa;
 use vectors::{F32s, F64s};
@@ -75,6 +76,21 @@ pub trait Vector:
     /// # Safety
     /// That many elements must be writable, and no more than `LANES`.
     unsafe fn store<T: WithDType>(self, to: *mut T, count: usize);
+
+    /// Converts `2 · LANES` values with no shuffle, and so in an order that only
+    /// [`Self::store_bf16_pair`] knows. The lanes must be f32.
+    ///
+    /// # Safety
+    /// They must be readable.
+    unsafe fn load_bf16_pair(_from: *const bf16) -> [Self; 2] {
+        unreachable!("the lanes are not f32")
+    }
+
+    /// # Safety
+    /// `2 · LANES` elements must be writable.
+    unsafe fn store_bf16_pair(_pair: [Self; 2], _to: *mut bf16) {
+        unreachable!("the lanes are not f32")
+    }
 
     #[inline(always)]
     fn zero() -> Self {

@@ -3,6 +3,7 @@
 use std::ops::{Add, Div, Mul, Sub};
 
 use candle_core::WithDType;
+use half::bf16;
 use pulp::bytemuck::Zeroable;
 
 use super::isa::{self, Isa, lanes, lanes_mut, padded};
@@ -183,6 +184,32 @@ impl<S: Isa> Vector for F32s<S> {
     unsafe fn store<T: WithDType>(self, to: *mut T, count: usize) {
         // SAFETY: the contract is the caller's own.
         unsafe { S::store(self.0, to, count) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16_pair(from: *const bf16) -> [Self; 2] {
+        // SAFETY: the contract is the caller's own.
+        let (simd, both) = (S::token(), unsafe {
+            from.cast::<S::u32s>().read_unaligned()
+        });
+        let low = simd.wrapping_dyn_shl_u32s(both, simd.splat_u32s(16));
+        let high = simd.and_u32s(both, simd.splat_u32s(0xffff_0000));
+        [
+            Self(simd.transmute_f32s_u32s(low)),
+            Self(simd.transmute_f32s_u32s(high)),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16_pair([low, high]: [Self; 2], to: *mut bf16) {
+        let (low, high) = (
+            isa::round_to_bf16::<S>(low.0),
+            isa::round_to_bf16::<S>(high.0),
+        );
+        let simd = S::token();
+        let both = simd.or_u32s(low, simd.wrapping_dyn_shl_u32s(high, simd.splat_u32s(16)));
+        // SAFETY: the contract is the caller's own.
+        unsafe { to.cast::<S::u32s>().write_unaligned(both) }
     }
 }
 

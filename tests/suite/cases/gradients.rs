@@ -113,7 +113,7 @@ fn a_chain_of_ops_agrees_with_candle(b: &Backend) -> Result<()> {
 
 /// The CPU takes a softmax's gradient from the saved result, wherever that is safe.
 mod from_the_result {
-    use anyhow::Result;
+    use anyhow::{Result, ensure};
     use candle_core::DType::{BF16, F32, F64};
     use candle_fused::softmax_last_dim;
 
@@ -126,6 +126,7 @@ mod from_the_result {
         [
             a_confident_row_of_halves_keeps_its_gradient,
             rounding_errors_that_line_up,
+            garbage_in_one_row_changes_no_bit_of_the_others,
             a_probability_of_zero_may_be_kept_or_dropped,
             a_huge_upstream_does_not_reach_a_dropped_position,
         ]
@@ -148,16 +149,19 @@ mod from_the_result {
 
     /// Two long tails cancel in `Σ p · g`, but their rounding errors do not, and a peak magnifies them.
     fn rounding_errors_that_line_up(b: &Backend) -> Result<()> {
-        let (dims, lower) = ([8, 100_001], -0.5f64);
-        let pattern = |peak: fn(usize) -> f64, tails: [f64; 2]| {
-            Array::from_fn(&dims, |i| match i % dims[1] {
-                0 => peak(i / dims[1]),
-                col => tails[col % 2],
-            })
-        };
-        let xs = pattern(|row| 11. + row as f64 / 8., [0., lower]);
-        let upstream = pattern(|_| 0., [lower.exp(), -1.]);
-        b.check(&case(Input::new(xs, BF16), upstream))
+        for width in [100_001, 300_001] {
+            let (dims, lower) = ([4, width], -0.5f64);
+            let pattern = |peak: fn(usize) -> f64, tails: [f64; 2]| {
+                Array::from_fn(&dims, |i| match i % dims[1] {
+                    0 => peak(i / dims[1]),
+                    col => tails[col % 2],
+                })
+            };
+            let xs = pattern(|row| 11.5 + row as f64 / 4., [0., lower]);
+            let upstream = pattern(|_| 0., [lower.exp(), -1.]);
+            b.check(&case(Input::new(xs, BF16), upstream))?;
+        }
+        Ok(())
     }
 
     /// NaN upstream spoils the first row, where a probability underflows, and not the second.
@@ -171,6 +175,26 @@ mod from_the_result {
                 }
                 b.check(&case(Input::new(xs, dtype), upstream))?;
             }
+        }
+        Ok(())
+    }
+
+    /// Dense rows are taken in runs, which a row that needs its input again cuts short.
+    fn garbage_in_one_row_changes_no_bit_of_the_others(b: &Backend) -> Result<()> {
+        let (draw, width) = (&mut Draw::new(b, 0), 83);
+        for dtype in [F32, BF16] {
+            let [mut xs, mut upstream] = [(); 2].map(|()| draw.normal(&[9, width], 3.0));
+            xs.values[4 * width] = -INF;
+            let (xs, mut others) = (xs.to_tensor(dtype, &b.device)?, vec![]);
+            for garbage in [1., NAN] {
+                upstream.values[4 * width] = garbage;
+                let upstream = upstream.to_tensor(dtype, &b.device)?;
+                let gradient = gradient_of(&xs, &|xs| softmax_last_dim(xs)? * &upstream)?;
+                let mut values = Array::read(&gradient)?.values;
+                ensure!(values.drain(4 * width..5 * width).all(f64::is_finite));
+                others.push(values);
+            }
+            ensure!(others[0] == others[1], "in {dtype:?}");
         }
         Ok(())
     }
