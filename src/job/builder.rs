@@ -6,7 +6,8 @@ use super::kernels::{OUT, X};
 use super::{Axis, Job, Kernel, Memory, Operand, Rows, SLOTS};
 use crate::backend::{Backend, Call, View};
 
-/// Shapes must have been checked by now. A method that takes an `Option` skips a `None`.
+/// Shapes must have been checked by now. A method that takes an `Option` skips a `None`, and
+/// the commonest are inlined, since each call would otherwise copy the builder.
 pub struct JobBuilder<'a, B: Backend> {
     call: Call<'a, B>,
     /// Each dim, and whether it is reduced.
@@ -25,12 +26,14 @@ impl<'a, B: Backend> JobBuilder<'a, B> {
     }
 
     /// A tensor that broadcasts to the job's dims.
+    #[inline(always)]
     pub fn each(self, slot: usize, view: impl Into<Option<View<'a, B>>>) -> Self {
         let rank = self.axes.len();
         self.leading(slot, view, rank)
     }
 
     /// A tensor that broadcasts to the first `rank` dims.
+    #[inline(always)]
     pub fn leading(
         mut self,
         slot: usize,
@@ -57,6 +60,7 @@ impl<'a, B: Backend> JobBuilder<'a, B> {
 
     /// A vector that repeats along the dim `from_end` places before the end, whose size it divides.
     /// This splits that dim in two, so it comes after every binding that goes by the job's dims.
+    #[inline(always)]
     pub fn cyclic(mut self, slot: usize, view: Option<View<'a, B>>, from_end: usize) -> Self {
         let Some(view) = view else { return self };
         self.read(slot, view);
@@ -143,11 +147,11 @@ impl<'a, B: Backend> JobBuilder<'a, B> {
     }
 
     pub fn run(self, kernel: Kernel) -> Result<()> {
-        let axes = |wanted| {
-            let chosen = self.axes.iter().filter(|(_, reduced)| *reduced == wanted);
-            chosen.map(|(axis, _)| *axis).collect()
-        };
-        let rows = Rows::new(axes(false), axes(true));
+        let (mut kept, mut reduced) = (Vec::new(), Vec::new());
+        for (axis, is_reduced) in self.axes.iter().filter(|(axis, _)| axis.size != 1) {
+            if *is_reduced { &mut reduced } else { &mut kept }.push(*axis);
+        }
+        let rows = Rows::new(kept, reduced);
         if rows.count() == 0 {
             return Ok(());
         }

@@ -47,14 +47,14 @@ impl Softmax {
 
         // Two periods can share one split of the heads only if they are equal.
         let period = |view: &Option<View<B>>| view.map_or(1, |view| view.dims()[0]);
-        let (mut tiled, layout) = (None, Layout::contiguous(heads(dims)));
+        let (tiled, layout);
         let sinks = match sinks {
             Some(sinks) if period(&slopes) > 1 && period(&slopes) != sinks.dims()[0] => {
                 let laps = (heads(dims) / sinks.dims()[0], sinks.dims()[0]);
                 let laps = sinks.layout.broadcast_as(laps)?;
-                let copy = call.convert(View::new(sinks.storage, &laps), sinks.dtype())?;
-                let copy = View::new(&*tiled.insert(copy), &layout);
-                job = job.leading(slot::SINKS, copy, dims.len() - 2);
+                tiled = call.convert(View::new(sinks.storage, &laps), sinks.dtype())?;
+                layout = Layout::contiguous(heads(dims));
+                job = job.leading(slot::SINKS, View::new(&tiled, &layout), dims.len() - 2);
                 None
             }
             sinks => sinks,
