@@ -68,7 +68,6 @@ impl Grid {
     ) {
         let room = &mut room[..self.strips * self.vectors];
         match array.dtype {
-            _ if self.transposes() => enabled!(self.read_transposed(array, room)),
             DType::F32 => self.read_as::<f32, V>(array, room, maxima),
             DType::F16 => self.read_as::<f16, V>(array, room, maxima),
             DType::BF16 => self.read_as::<bf16, V>(array, room, maxima),
@@ -90,7 +89,6 @@ impl Grid {
     pub fn write<V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
         let vectors = &vectors[..self.strips * self.vectors];
         match array.dtype {
-            _ if self.transposes() => enabled!(self.write_transposed(array, vectors, factors)),
             DType::F32 => self.write_as::<f32, V>(array, vectors, factors),
             DType::F64 if V::IS_F64 => self.write_as::<f64, V>(array, vectors, factors),
             DType::F16 => self.write_as::<f16, V>(array, vectors, factors),
@@ -127,14 +125,14 @@ impl Grid {
     }
 
     /// As `load`, but gives the max of each row too, and puts −inf in the lanes past a row's end.
-    /// It does nothing, and says so, unless the memory is dense.
+    /// It does nothing, and says so, unless the memory is dense in one direction.
     pub fn try_load_with_max<V: Vector>(
         &self,
         array: &Array,
         buffer: &mut Buffer<V>,
         max: &mut V,
     ) -> bool {
-        if self.whole_vectors::<V>().is_none() {
+        if self.whole_vectors::<V>().is_none() && !self.transposes() {
             return false;
         }
         let (len, mut by_strip) = (
@@ -143,7 +141,7 @@ impl Grid {
         );
         // SAFETY: a read writes every vector of the grid.
         unsafe { buffer.refill(len, |room| self.read_any(array, room, &mut by_strip)) };
-        // SAFETY: a dense read leaves the max of each strip.
+        // SAFETY: such a read leaves the max of each strip.
         enabled!(*max = unsafe { join::<V, true>(&by_strip, self.strips, self.along) });
         true
     }
@@ -186,6 +184,10 @@ impl Grid {
                 }
             }),
             // SAFETY: as above.
+            None if self.transposes() => enabled!(unsafe {
+                maxima[0].write(self.read_transposed(first, room));
+            }),
+            // SAFETY: as above.
             None => enabled!(unsafe {
                 let (grid, first, room) = (*self, first, room);
                 for strip in 0..grid.strips {
@@ -201,8 +203,12 @@ impl Grid {
 
     fn write_as<T: WithDType, V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
         let first = array.writable::<T>(self.last()).wrapping_add(self.start);
+        if self.transposes() {
+            // SAFETY: as for reading, and the elements belong to this thread's tile.
+            return enabled!(unsafe { self.write_transposed(first, vectors, *factors) });
+        }
         let whole = self.whole_vectors::<V>();
-        // SAFETY: as for reading, and the elements belong to this thread's tile.
+        // SAFETY: as above.
         enabled!(unsafe {
             let (grid, whole, first) = (*self, whole, first);
             for (strip, vectors) in vectors.chunks(grid.vectors).enumerate() {
@@ -236,39 +242,61 @@ impl Grid {
         !self.along && self.lane_stride > 1 && self.vector_stride == 1 && self.vectors > 3
     }
 
-    /// The square of `cols` vectors from the given one, with its lanes and vectors exchanged.
-    fn turned(&self, vector: usize, cols: usize) -> Self {
-        Self {
-            vectors: self.lanes,
-            vector_stride: self.lane_stride,
-            ..Self::vector(self.start + vector, (cols, 1))
-        }
-    }
-
+    /// Gives the max of each row.
+    ///
+    /// # Safety
+    /// The grid's elements must be readable from `first` on, and `room` must hold its vectors.
     #[inline(always)]
-    fn read_transposed<V: Vector>(&self, array: &Array, room: &mut [MaybeUninit<V>]) {
-        let mut rows = [MaybeUninit::new(V::zero()); MAX_LANES];
-        for (i, cols) in room.chunks_mut(V::LANES).enumerate() {
-            self.turned(i * V::LANES, cols.len()).read(array, &mut rows);
-            // SAFETY: every vector has had a value from the start.
-            let square = transpose(unsafe { rows.as_ptr().cast::<[V; MAX_LANES]>().read() });
-            for (col, &vector) in square[..V::LANES].iter().enumerate() {
-                if let Some(col) = cols.get_mut(col) {
-                    col.write(vector);
+    unsafe fn read_transposed<T: WithDType, V: Vector>(self, first: *const T, room: *mut V) -> V {
+        let mut max = RunningMax::new();
+        for start in (0..self.vectors).step_by(V::LANES) {
+            let (cols, mut square) = (V::LANES.min(self.vectors - start), [V::zero(); MAX_LANES]);
+            for (row, vector) in square[..V::LANES].iter_mut().enumerate() {
+                let at = start + row.min(self.lanes - 1) * self.lane_stride;
+                // SAFETY: these are columns of one of the grid's rows.
+                *vector = unsafe {
+                    match cols == V::LANES {
+                        true => V::load(first.add(at), V::LANES),
+                        false => V::load(first.add(at), cols),
+                    }
+                };
+            }
+            for (col, &vector) in transpose(square)[..V::LANES].iter().enumerate() {
+                if col < cols {
+                    // SAFETY: it is one of the grid's vectors.
+                    unsafe { room.add(start + col).write(vector) };
+                    max.add(vector);
                 }
             }
         }
+        max.get()
     }
 
+    /// # Safety
+    /// The grid's elements must be writable from `first` on, and `vectors` must be its vectors.
     #[inline(always)]
-    fn write_transposed<V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
+    unsafe fn write_transposed<T: WithDType, V: Vector>(
+        self,
+        first: *mut T,
+        vectors: &[V],
+        factors: V,
+    ) {
         for (i, cols) in vectors.chunks(V::LANES).enumerate() {
             let mut square = [V::zero(); MAX_LANES];
             for (col, vector) in square[..V::LANES].iter_mut().enumerate() {
-                *vector = cols[col.min(cols.len() - 1)] * *factors;
+                *vector = cols[col.min(cols.len() - 1)] * factors;
             }
-            let turned = self.turned(i * V::LANES, cols.len());
-            turned.write(array, &transpose(square), &V::one());
+            for (row, vector) in transpose(square)[..V::LANES].iter().enumerate() {
+                let to = first.wrapping_add(i * V::LANES + row * self.lane_stride);
+                // SAFETY: these are columns of one of the grid's rows.
+                unsafe {
+                    match row < self.lanes {
+                        true if cols.len() == V::LANES => vector.store(to, V::LANES),
+                        true => vector.store(to, cols.len()),
+                        false => {}
+                    }
+                }
+            }
         }
     }
 }
