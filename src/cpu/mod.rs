@@ -2,7 +2,8 @@
 //!
 //! Every kernel is the same [`walk`] over rows: load a [`tile`] into a buffer of the wide type, fold
 //! it into a small state, merge the states, finish, and store. So the kernels in [`ops`] know
-//! nothing of dtypes, layouts, threads or instruction sets.
+//! nothing of dtypes, layouts, threads or instruction sets. A pass with too little arithmetic to
+//! repay the buffer works [`direct`]ly on memory. The thresholds are all in [`tuning`].
 
 mod buffer;
 mod direct;

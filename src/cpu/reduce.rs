@@ -51,6 +51,7 @@ pub fn sum_by_lane<V: Vector, const N: usize>(
         }
         return totals;
     }
+    let mut lost = [V::zero(); N];
     while i < len {
         let (mut run, end) = ([V::zero(); N], len.min(i + RUN));
         while i < end {
@@ -60,9 +61,14 @@ pub fn sum_by_lane<V: Vector, const N: usize>(
             }
             (run, i) = (plus(run, block), i + BLOCK);
         }
-        totals = plus(totals, run);
+        // A row may have hundreds of runs, each too small to change a total with the peak in it.
+        for n in 0..N {
+            let total = totals[n] + run[n];
+            lost[n] = lost[n] + total.if_finite(totals[n] - total + run[n], V::zero());
+            totals[n] = total;
+        }
     }
-    totals
+    plus(totals, lost)
 }
 
 #[inline(always)]

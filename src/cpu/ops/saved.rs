@@ -53,11 +53,8 @@ fn try_run<T: WithDType, V: Vector>(afresh: &Gradient, rows: &Rows, operands: &O
     };
     let dense = |tiling| {
         let plan = Plan::new(rows, operands, V::LANES, tiling);
-        let slots = [RESULT, UPSTREAM, OUT];
-        slots
-            .iter()
-            .all(|&slot| plan.is_dense(slot))
-            .then_some(plan)
+        let is_dense = [RESULT, UPSTREAM, OUT].map(|slot| plan.is_dense(slot));
+        (is_dense == [true; 3]).then_some(plan)
     };
     // Only the walk skips what a band drops, and shares a row among threads.
     let simple = !afresh.0.banded && (V::LANES..=HELD).contains(&width);
@@ -246,13 +243,9 @@ fn fold_afresh<V: Vector>(
     tile: &Tile,
     scratch: &mut Scratch<V>,
 ) -> <Gradient as Op<V>>::State {
-    if tile.cols
-        <= if tile.plan.across {
-            tile.plan.piece_cols
-        } else {
-            HELD
-        }
-    {
+    let plan = tile.plan;
+    let widest = if plan.across { plan.piece_cols } else { HELD };
+    if tile.cols <= widest {
         return enabled!(op.fold(tile, scratch));
     }
     let (middle, end) = (tile.first + tile.cols / 2, tile.first + tile.cols);
