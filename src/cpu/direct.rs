@@ -56,11 +56,11 @@ impl<T: WithDType, const M: usize> Cursor<T, M> {
         self
     }
 
-    /// The memory from `lead` elements further along the rows.
+    /// The memory a little further along the rows.
     #[inline(always)]
-    fn ahead<V: Vector>(&self, lead: usize) -> [Ahead; M] {
+    fn ahead<V: Vector>(&self) -> [Ahead; M] {
         self.at
-            .map(|at| Ahead::dense(at.wrapping_add(lead), V::LANES))
+            .map(|at| Ahead::dense(at.wrapping_byte_add(LEAD), V::LANES))
     }
 
     #[inline(always)]
@@ -307,13 +307,10 @@ pub fn row_by_row<T: WithDType, V: Vector, const M: usize, const N: usize>(
         tile.cols - V::LANES,
         V::splat((V::LANES - cut.lanes) as f64),
     );
-    // The output is fetched during the sums, and the next row during the stores.
-    let lead = LEAD / size_of::<T>();
-    let next_row = lead.max(tile.cols);
     for row in 0..count {
         // SAFETY: the cursors have checked this row, and its last vector ends with it.
         unsafe {
-            let mut totals = from.sum(cut, to.ahead::<V>(lead), &add);
+            let mut totals = from.sum(cut, from.ahead::<V>(), &add);
             if cut.lanes > 0 {
                 let mut vectors = from.moved(0, last).load(V::LANES);
                 for vector in &mut vectors {
@@ -327,7 +324,7 @@ pub fn row_by_row<T: WithDType, V: Vector, const M: usize, const N: usize>(
             from.map(
                 to,
                 cut,
-                from.ahead::<V>(next_row),
+                to.ahead::<V>(),
                 #[inline(always)]
                 |x| map(x, value),
             );

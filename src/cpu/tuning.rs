@@ -11,7 +11,7 @@ pub const HELD: usize = 2 * PER_THREAD;
 pub const STREAMS: usize = 128;
 /// The elements whose input and output fit the second-level cache together.
 pub const CACHED: usize = 1 << 16;
-/// The fewest bytes by which a prefetch leads its use, to cover the memory's latency.
+/// The bytes by which a prefetch along a row leads its use: enough to cover the memory's latency.
 pub const LEAD: usize = 2048;
 /// Groups across lanes share cache lines and pages, so up to this many take each piece together.
 pub const BUNDLE: usize = 32;

@@ -187,11 +187,11 @@ impl<T: WithDType, V: Vector> Op<V> for FromResult<'_, T> {
 
     #[inline(always)]
     fn fold(&self, tile: &Tile, _: &mut Scratch<V>) -> Sums<V> {
-        let [_, out] = tile.ahead_of_fold::<V>();
+        let ahead = INPUTS.map(|slot| tile.ahead::<V>(slot, false));
         direct::sums::<T, V, 2, 5>(
             tile,
             INPUTS,
-            [out],
+            ahead,
             #[inline(always)]
             |terms, sums| self.add(terms, sums),
         )
