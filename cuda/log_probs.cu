@@ -1,3 +1,4 @@
+#include "core/kernel.cuh"
 #include "ops/top_k.cuh"
 
 #define TOP_K(T)                                                                                                \

@@ -1,6 +1,8 @@
+#include "core/kernel.cuh"
 #include "ops/loss.cuh"
 
 #define KERNELS(T)                                                                                                  \
+    FUSED_KERNEL(loss_gradient_##T##_short, 384, Loss<T, Short<T, 8>, false, true>)                                 \
     FUSED_KERNEL(loss_gradient_##T##_packed, sizeof(fused::T) == 2 ? 320 : 384, Loss<T, Packed<T, 8>, false, true>) \
     FUSED_KERNEL(loss_gradient_##T##_single, 384, Loss<T, Single<32>, false, true>)                                 \
     FUSED_KERNEL(loss_gradient_##T##_packed_full, 256, Loss<T, Packed<T, sizeof(T)>, true, true>)                   \

@@ -1,6 +1,8 @@
+#include "core/kernel.cuh"
 #include "ops/moments.cuh"
 
 #define KERNELS(T)                                                                   \
+    FUSED_KERNEL(moments_##T##_short, 512, Moments<T, Short<T, 8>, false>)           \
     FUSED_KERNEL(moments_##T##_packed, 384, Moments<T, Packed<T, 8>, false>)         \
     FUSED_KERNEL(moments_##T##_single, 384, Moments<T, Single<32>, false>)           \
     FUSED_KERNEL(moments_gradient_##T##_packed, 320, Moments<T, Packed<T, 8>, true>) \

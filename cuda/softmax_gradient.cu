@@ -1,6 +1,8 @@
+#include "core/kernel.cuh"
 #include "ops/softmax.cuh"
 
 #define KERNELS(T)                                                                                        \
+    FUSED_KERNEL(softmax_gradient_##T##_short, 512, SoftmaxGradient<T, Short<T, 4>, false>)               \
     FUSED_KERNEL(softmax_gradient_##T##_packed, 384, SoftmaxGradient<T, Packed<T, 4>, false>)             \
     FUSED_KERNEL(softmax_gradient_##T##_single, 384, SoftmaxGradient<T, Single<16>, false>)               \
     FUSED_KERNEL(softmax_gradient_##T##_packed_full, 256, SoftmaxGradient<T, Packed<T, sizeof(T)>, true>) \

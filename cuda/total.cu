@@ -1,3 +1,4 @@
+#include "core/kernel.cuh"
 #include "ops/convert.cuh"
 #include "ops/total.cuh"
 

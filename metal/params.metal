@@ -17,6 +17,7 @@ struct Operand {
     // In bytes, from the start of the slot's buffer.
     long address;
     long step;
+    ulong solid_bytes;
     uint dtype;
     uint padding;
 };

@@ -3,6 +3,7 @@
 //! Each hook holds for the calling thread, while its closure runs.
 
 use std::cell::Cell;
+use std::thread::LocalKey;
 
 use candle_core::{DType, Result};
 
@@ -15,9 +16,11 @@ pub use crate::metal::emulator::with_metal_emulator;
 
 thread_local! {
     pub(crate) static TUNING: Cell<Tuning> = const { Cell::new(Tuning::TUNED) };
+    pub(crate) static POISONED_PRODUCTS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A way to spread rows over a GPU, which the plan would keep for larger inputs or other chips.
+/// None of them takes the kernel for short rows, which is what the plan picks for small inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Strategy {
@@ -53,7 +56,11 @@ impl Strategy {
     ];
 
     fn tuning(self) -> Tuning {
-        let tuned = Tuning::TUNED;
+        let tuned = Tuning {
+            short_lanes: 0,
+            short_warp_lanes: usize::MAX,
+            ..Tuning::TUNED
+        };
         let one_block_of = |threads| Tuning {
             most_threads: threads,
             holding_threads: threads,
@@ -107,7 +114,7 @@ impl Strategy {
 
 /// Runs `f` with thresholds that lead even small inputs to `strategy`.
 pub fn with_strategy<T>(strategy: Strategy, f: impl FnOnce() -> T) -> T {
-    with(strategy.tuning(), f)
+    with(&TUNING, strategy.tuning(), f)
 }
 
 /// Runs `f` with some thresholds of the plan replaced, as in `"cluster=8,waves=2"`.
@@ -123,17 +130,25 @@ pub fn with_tuning<T>(settings: &str, f: impl FnOnce() -> T) -> Result<T> {
         let (name, value) = setting.split_once('=').ok_or_else(bad)?;
         *tuning.threshold(name).ok_or_else(bad)? = value.parse().map_err(|_| bad())?;
     }
-    Ok(with(tuning, f))
+    Ok(with(&TUNING, tuning, f))
 }
 
-fn with<T>(tuning: Tuning, f: impl FnOnce() -> T) -> T {
-    struct Restore(Tuning);
-    impl Drop for Restore {
+/// Runs `f` with the result, padding and workspace of each product on CUDA set to NaN beforehand.
+///
+/// initcheck does not see all of cuBLAS's stores, and cuBLAS loads padding that it never uses.
+/// This way neither is reported, and a value that really was never written fails its test.
+pub fn with_poisoned_products<T>(f: impl FnOnce() -> T) -> T {
+    with(&POISONED_PRODUCTS, true, f)
+}
+
+fn with<V: Copy, T>(hook: &'static LocalKey<Cell<V>>, value: V, f: impl FnOnce() -> T) -> T {
+    struct Restore<V: Copy + 'static>(&'static LocalKey<Cell<V>>, V);
+    impl<V: Copy> Drop for Restore<V> {
         fn drop(&mut self) {
-            TUNING.set(self.0);
+            self.0.set(self.1);
         }
     }
-    let _restore = Restore(TUNING.replace(tuning));
+    let _restore = Restore(hook, hook.replace(value));
     f()
 }
 
@@ -160,8 +175,10 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
                 cols,
                 live_cols: cols,
                 element_bytes,
+                short: false,
                 ragged: false,
                 full: false,
+                costly_rows: false,
                 side_by_side: 1,
                 whole_warps: false,
                 folds: true,

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests of a built suite under the four tools of compute-sanitizer, side by side.
+# Runs the CUDA tests of a built suite under the four tools of compute-sanitizer, in turn.
 #
 #   tests/sanitize.sh BINARY [FILTER...]
 #
@@ -22,35 +22,30 @@ mkdir -p "$logs"
 export CANDLE_FUSED_SMALL=${CANDLE_FUSED_SMALL:-1}
 
 sanitize() {
-  local tool=$1 log=$logs/$1.log verdict=clean
+  local tool=$1 log=$logs/$1.log verdict=clean started=$SECONDS
   # Some tests provoke a failed CUDA call, and any other such call fails its test. A sanitizer's own
   # records would count as growth of memory, and NCCL's kernels wait for the other process.
   local skipped=(--skip memory:: --skip nccl::)
   # Where a graph uses one address for two allocations in turn, memcheck holds both to the last size.
   [[ $tool != memcheck ]] || skipped+=(--skip graphs::)
+  # racecheck looks within one kernel at a time, and has complaints of its own about cuBLAS's.
+  local kernels=()
+  [[ $tool != racecheck ]] || kernels=(--kernel-name 'regex=^(softmax|loss|moments|log_probs|top_k|total|convert)_')
+  # A tool takes gigabytes of the GPU for launches that are queued or come from several threads,
+  # and loses track of them when it runs out.
   compute-sanitizer --tool "$tool" --error-exitcode 99 --target-processes all --print-limit 20 \
-    --report-api-errors no --show-backtrace device "${options[@]}" \
-    "$binary" "${filters[@]}" "${skipped[@]}" >"$log" 2>&1 || verdict=FAILED
+    --force-synchronization-limit 1 --report-api-errors no --show-backtrace device "${kernels[@]}" "${options[@]}" \
+    "$binary" --test-threads 1 "${filters[@]}" "${skipped[@]}" >"$log" 2>&1 || verdict=FAILED
   grep -q '^test result: ok\. [1-9]' "$log" || verdict=FAILED
 
-  # In one piece, since the tools end in any order.
-  local report
-  report=$(
-    echo "$tool: $verdict in $SECONDS s ($log)"
-    grep -E '^test result|SUMMARY' "$log"
-    grep -E -m 16 '^=========  *[^ ]|\.\.\. FAILED$' "$log" | grep -v SUMMARY | cut -c -200
-  ) || true
-  echo "$report"
+  echo "$tool: $verdict in $((SECONDS - started)) s ($log)"
+  grep -E '^test result|SUMMARY' "$log" || true
+  grep -E -m 16 '=========  *[^ ]|FAILED$' "$log" | grep -vE 'SUMMARY|COMPUTE-SANITIZER' | cut -c -200 || true
   [[ $verdict == clean ]]
 }
 
-pids=()
-for tool in "${tools[@]}"; do
-  sanitize "$tool" &
-  pids+=($!)
-done
 status=0
-for pid in "${pids[@]}"; do
-  wait "$pid" || status=1
+for tool in "${tools[@]}"; do
+  sanitize "$tool" || status=1
 done
 exit "$status"

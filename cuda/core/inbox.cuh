@@ -8,9 +8,6 @@
 
 namespace fused {
 
-// The inbox's barrier, the states that a team exchanges, and then the stash.
-extern __shared__ uint4 shared_memory[];
-
 #if __CUDA_ARCH__ >= 900
 
 struct Inbox {

@@ -21,6 +21,9 @@ constexpr bool SINCE_AMPERE = true;
 constexpr bool SINCE_AMPERE = false;
 #endif
 
+// The inbox's barrier, the states that a team exchanges, and then the stash. For short rows, the stage.
+extern __shared__ uint4 shared_memory[];
+
 using f16 = __half;
 using bf16 = __nv_bfloat16;
 using f32 = float;

@@ -27,6 +27,28 @@ template <class W> struct Normaliser {
         return of(z, tile, rate, [](int, int, W, W) {});
     }
 
+    // As exact, and cheaper for halves that are not needed again.
+    template <class T, class Shape>
+    static FUSED_INLINE Normaliser using_up(Batch<T, Shape> z, const Shape& tile, W rate) {
+        if constexpr (!Batch<T, Shape>::PAIRED) {
+            return of(z, tile, rate);
+        } else {
+            const auto [max, second] = z.take_max(tile);
+            const W base = Normaliser{max}.base(), offset = -base * rate;
+            W rest = power((second - base) * rate);
+            if (is_moderate(offset)) {
+                W sum = 0;
+                tile.each([&](int u, int i) { sum += power(fma(z(u, i), rate, offset)); });
+                // This takes the rounding of the offset out again.
+                rest = fma(sum, power(-fma(base, rate, offset)), rest);
+            } else {
+                tile.each([&](int u, int i) { rest += power((z(u, i) - base) * rate); });
+            }
+            // The max's own term, less 1, is 0 unless the max is infinite.
+            return {max, rest + (power(max - base) - 1)};
+        }
+    }
+
     // With `rough`, the sum may be off by what a half cannot show. `visit(u, i, power)` sees each element.
     template <class T, class Shape, class F>
     static FUSED_INLINE Normaliser roughly_if(bool rough, const Batch<T, Shape>& z, const Shape& tile, W rate,

@@ -19,6 +19,7 @@ constexpr int TABLE_WORDS = 144;
 struct Operand {
     char* data;
     i64 step;
+    u64 solid_bytes;
     DType dtype;
     u32 padding;
 
@@ -90,6 +91,6 @@ struct Params {
     __device__ const Operand& operator[](int slot) const { return operands[slot]; }
 };
 
-static_assert(sizeof(Walk) == 88 && sizeof(Options) == 184 && sizeof(Params) == 1736);
+static_assert(sizeof(Walk) == 88 && sizeof(Options) == 184 && sizeof(Params) == 1840);
 
 }  // namespace fused

@@ -109,8 +109,8 @@ struct Row {
     }
 };
 
-template <class T> FUSED_INLINE Strand<T> strand(const Operand& operand, i64 start) {
-    return {reinterpret_cast<u64>(operand.data) + start * sizeof(T), operand.step};
+template <class T, bool Greedy = false> FUSED_INLINE Strand<T, Greedy> strand(const Operand& operand, i64 start) {
+    return {operand, reinterpret_cast<u64>(operand.data) + start * sizeof(T)};
 }
 
 // A companion of the input, widened.
@@ -122,28 +122,40 @@ FUSED_INLINE auto load_companion(const Operand& operand, i64 start, const Shape&
     return wide;
 }
 
-// The output of a row: of type T, or if it is `Free` of any type that goes with T.
-template <class T, bool Free> struct Output {
+// The output of a row: of type T, or if it is `Free` of any type that goes with T. That of a short
+// row lies in shared memory.
+template <class T, class Shape, bool Free> struct Output {
     const Operand& operand;
     i64 start;
 
-    FUSED_INLINE Strand<T> as_input() const { return strand<T>(operand, start); }
-
-    // Calls `use` with the output's strand.
-    template <class F> FUSED_INLINE void typed(F use) const {
-        if constexpr (Free)
-            with_companion<T, true>(operand.dtype, [&](auto tag) { use(strand<FUSED_TYPE(tag)>(operand, start)); });
-        else use(as_input());
+    template <class Type = T> FUSED_INLINE Strand<Type> as() const {
+        if constexpr (Shape::SHORT) return {operand, __cvta_generic_to_shared(shared_memory) + start * sizeof(Type)};
+        else return strand<Type>(operand, start);
     }
 
     // Rounds and stores `value(u, i)` for each element.
-    template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
+    template <class F> FUSED_INLINE void store(const Shape& tile, F value) const {
         if constexpr (Free) {
             const auto wide = Batch<Wide<T>, Shape>::of(tile, value);
             typed([&](auto output) { output.store(tile, wide); });
         } else {
-            as_input().store(tile, value);
+            as().store(tile, value);
         }
+    }
+
+    // Stores one value in the columns of `row` that lie outside `stored`.
+    FUSED_INLINE void fill_around(Range stored, Range row, int lane, int lanes, Wide<T> value) const {
+        FUSED_ROLLED
+        for (int side = 0; side < 2; ++side) {
+            const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
+            if (gap.begin < gap.end) typed([&](auto output) { output.template fill<Shape>(gap, lane, lanes, value); });
+        }
+    }
+
+  private:
+    template <class F> FUSED_INLINE void typed(F use) const {
+        if constexpr (Free) with_companion<T, true>(operand.dtype, [&](auto tag) { use(as<FUSED_TYPE(tag)>()); });
+        else use(as());
     }
 };
 

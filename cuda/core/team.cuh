@@ -5,6 +5,16 @@
 
 namespace fused {
 
+// Passes each word of a state through a shuffle.
+template <class State, class Shuffle> FUSED_INLINE State exchange(State state, Shuffle shuffle) {
+    u32 words[sizeof(State) / 4];
+    memcpy(words, &state, sizeof(State));
+    FUSED_UNROLL
+    for (u32& word : words) word = shuffle(word);
+    memcpy(&state, words, sizeof(State));
+    return state;
+}
+
 // Threads are numbered by row first, for `abreast` neighbouring rows, and then by lane. A team of up
 // to a warp shares its block with others. A larger one is the whole block.
 struct Team {
@@ -45,17 +55,12 @@ struct Team {
             for (index += used; index < count; index += used) state = merge(state, states[index << abreast_log2]);
             state = merge_in_warp(state, used << abreast_log2, merge);
         };
-        // Lanes merge in different orders, and may differ in the last bit.
-        const auto agree = [&] {
-            const int leader = threadIdx.x % 32 - (warp_lane << abreast_log2);
-            state = exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, leader); });
-        };
         if (threads > 32) {
             if (warp_lane == 0) of_warps[threadIdx.x / 32 << abreast_log2] = state;
             __syncthreads();
             gather(of_warps, threads / 32);
         }
-        agree();
+        state = agreed(state);
         if (cluster) {
             State* const of_blocks = of_warps + (threads / 32 << abreast_log2);
             Inbox::wait_until_all_are_open();
@@ -64,7 +69,7 @@ struct Team {
                 Inbox::send(block, of_blocks + (blockIdx.y << abreast_log2), state);
             Inbox::wait_until_full();
             gather(of_blocks, gridDim.y);
-            agree();
+            state = agreed(state);
         }
         return state;
     }
@@ -78,13 +83,10 @@ struct Team {
         return state;
     }
 
-    template <class State, class Shuffle> static FUSED_INLINE State exchange(State state, Shuffle shuffle) {
-        u32 words[sizeof(State) / 4];
-        memcpy(words, &state, sizeof(State));
-        FUSED_UNROLL
-        for (u32& word : words) word = shuffle(word);
-        memcpy(&state, words, sizeof(State));
-        return state;
+    // Lanes merge in different orders, and may differ in the last bit. This is the first one's state.
+    template <class State> FUSED_INLINE State agreed(State state) const {
+        const int leader = (threadIdx.x - (lane << abreast_log2)) % 32;
+        return exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, leader); });
     }
 };
 

@@ -8,9 +8,13 @@ namespace fused {
 // Columns, counted from the origin of a block's piece of a row, so that they fit 32 bits.
 struct Range {
     int begin, end;
-
-    FUSED_INLINE bool holds(int col) const { return u32(col - begin) < u32(end - begin); }
 };
+
+// Keeps the compiler from holding on to what it derived from a value, or from deriving the value again.
+template <class T> FUSED_INLINE T opaque(T value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
 
 // A thread's place among those that share a row.
 struct Lane {
@@ -23,33 +27,72 @@ struct Lane {
 //
 // Batches start on a grain of one or more packs. Only a thread's first pack can be cut by the ends of
 // a row, or lie outside them, so the others need no care. For that, a batch that has a ragged last
-// grain moves it to the front, and its other packs back.
-template <int N_, int U_> struct Tile {
+// grain moves it to the front, and its other packs back. A `Short` row may be one thread's alone,
+// whose second pack then holds the row's start.
+template <int N_, int U_, bool Short = false> struct Tile {
     static constexpr int N = N_, U = U_;
+    static constexpr bool SHORT = Short;
+    // The packs that can be cut.
+    static constexpr int EDGES = N == 1 ? 0 : Short ? 2 : 1;
     // Single elements are skipped this many at a time. The absent ones among them hold a filler.
     static constexpr int GROUP = N == 1 && U % 4 == 0 ? 4 : 1;
     static constexpr int NOWHERE = 0x7fffff00;
 
-    int lead, first, stride, packs;
-    // Only these columns are read or written.
-    Range range;
+    static constexpr u32 WHOLE = (1u << N) - 1;
 
-    // The batch from `col` on. A range that is ragged at both ends takes the lanes of two grains.
+    int lead, first, stride, packs;
+    // For each pack that can be cut, a bit for each element that is read or written. All are set if it is absent.
+    u32 edges[2];
+
+    // The batch from `col` on. Unless it is short, a range that is ragged at both ends takes the lanes of two grains.
     static FUSED_INLINE Tile at(int col, Lane lane, Range range, int grain = N) {
         const int stride = lane.count * N, tail = range.end & -grain;
-        const int turn = tail != range.end && tail < col + U * stride ? u32(grain) / N : 0,
+        const int turn = tail != range.end && (Short || tail < col + U * stride) ? u32(grain) / N : 0,
                   first = col + (lane.index - turn) * N;
-        const u32 left = u32(min(max(tail - first, 0), U * stride)) / N;
-        const int packs = (left + lane.count - 1) * lane.reciprocal >> 24;
+        const u32 left = u32(Short ? tail - first : min(max(tail - first, 0), U * stride));
+        const int packs = (left + stride - N) / N * lane.reciprocal >> 24;
         const int lead = lane.index < turn ? tail + lane.index * N : packs > 0 ? first : NOWHERE;
-        return {N == 1 ? first : lead, first, stride, packs, range};
+        Tile tile = {N == 1 ? first : lead, first, stride, packs};
+        tile.cut_to(range);
+        return tile;
+    }
+
+    FUSED_INLINE void cut_to(Range range) {
+        // The elements of pack `u` from a column on.
+        const auto from = [&](int column, int u) {
+            return __funnelshift_lc(0, WHOLE, max(column - col(u), 0)) & WHOLE;
+        };
+        edges[0] = present(0) ? from(range.begin, 0) & ~from(range.end, 0) : WHOLE;
+        edges[1] = present(1) ? from(range.begin, 1) : WHOLE;
+        FUSED_UNROLL
+        for (int u = 0; u < EDGES; ++u) edges[u] = opaque(edges[u]);
     }
 
     FUSED_INLINE int col(int u, int i = 0) const { return (u == 0 ? lead : first + u * stride) + i; }
-    FUSED_INLINE bool present(int u) const { return u == 0 && N > 1 ? lead != NOWHERE : u < packs; }
-    FUSED_INLINE bool whole(int u) const { return u > 0 ? present(u) : lead + N <= range.end && lead >= range.begin; }
+    FUSED_INLINE bool present(int u) const {
+        return u == 0 && N > 1 ? lead != NOWHERE : u < (N > 1 ? opaque(packs) : packs);
+    }
+    FUSED_INLINE u32 held(int u) const { return u < EDGES ? edges[u] : WHOLE; }
+    FUSED_INLINE bool cut(int u) const { return held(u) != WHOLE; }
+    FUSED_INLINE bool whole(int u) const { return present(u) && !cut(u); }
     // For an element that `each` visits.
-    FUSED_INLINE bool holds(int u, int i) const { return N == 1 ? present(u) : u > 0 || range.holds(lead + i); }
+    FUSED_INLINE bool holds(int u, int i) const { return N == 1 ? present(u) : held(u) >> i & 1; }
+
+    // Whether a column of the range is in one of the packs.
+    FUSED_INLINE bool has(int column) const {
+        const u32 past = column - first;
+        return u32(column - lead) < N ? present(0) : past < packs * stride && past >= stride && past % stride < N;
+    }
+
+    // For a tile that has any.
+    FUSED_INLINE int elements() const {
+        int count = max(packs, 1) * N;
+        FUSED_UNROLL
+        for (int u = 0; u < EDGES; ++u) count -= N - __popc(held(u));
+        return count;
+    }
+
+    FUSED_INLINE void clear() { lead = NOWHERE, packs = 0; }
 
     template <class F> FUSED_INLINE void each_pack(F visit) const {
         FUSED_UNROLL
@@ -128,21 +171,53 @@ template <class T, int N> struct Pack {
         return pack;
     }
 
+    // One value where a flag is set, and another where it is not.
+    static FUSED_INLINE Pack choose(const Pack<u8, N>& flags, f32 on, f32 off) {
+        if constexpr (sizeof(T) != 2) {
+            return of([&](int i) { return flags[i] ? on : off; });
+        } else {
+            Pack pack = of([=](int) { return off; });
+            const u32 flip = pack.words[0] ^ of([=](int) { return on; }).words[0];
+            FUSED_UNROLL
+            for (int w = 0; w < WORDS; ++w) {
+                // The top bit of each byte says whether any is set, and is then spread over a half.
+                const u32 bytes = flags.words[w / 2], tops = ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes;
+                u32 set;
+                asm("prmt.b32 %0, %1, 0, %2;" : "=r"(set) : "r"(tops), "r"(w % 2 ? 0xbbaa : 0x9988));
+                pack.words[w] ^= set & flip;
+            }
+            return pack;
+        }
+    }
+
     FUSED_INLINE Bits bits(int i) const {
         if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
         else return Bits(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));
     }
 
-    // The elements that are `wanted` from memory, one by one, and the others from `filler`.
-    template <class F> static FUSED_INLINE Pack gather(const T* from, Pack filler, F wanted) {
+    // The elements whose bits are set in `wanted`, one by one from memory, and zeros for the others.
+    static FUSED_INLINE Pack gather(const T* from, u32 wanted) {
         Pack pack{};
         FUSED_UNROLL
         for (int i = 0; i < N; ++i) {
-            const Bits bits = wanted(i) ? reinterpret_cast<const Bits*>(from)[i] : filler.bits(0);
+            const Bits bits = wanted >> i & 1 ? reinterpret_cast<const Bits*>(from)[i] : 0;
             pack.words[i * sizeof(T) / 4] |= u32(bits) << (i * sizeof(T) % 4 * 8);
             if constexpr (sizeof(T) == 8) pack.words[2 * i + 1] = bits >> 32;
         }
         return pack;
+    }
+
+    // Takes the elements whose bits are not set in `kept` from `other`.
+    FUSED_INLINE void keep(u32 kept, const Pack& other) {
+        FUSED_UNROLL
+        for (int w = 0; w < WORDS; ++w) {
+            if constexpr (sizeof(T) == 2 && N > 1) {
+                if (!(kept >> 2 * w & 1)) words[w] = __byte_perm(words[w], other.words[w], 0x3254);
+                if (!(kept >> 2 * w & 2)) words[w] = __byte_perm(words[w], other.words[w], 0x7610);
+            } else if (!(kept >> w * 4 / sizeof(T) & 1)) {
+                words[w] = other.words[w];
+            }
+        }
     }
 
     template <class To, class From> static FUSED_INLINE To bits_of(const From& from) {
@@ -154,6 +229,8 @@ template <class T, int N> struct Pack {
 
 template <class T, class Shape> struct Batch {
     using Packed = Pack<T, Shape::N>;
+    // Halves are compared two at a time.
+    static constexpr bool PAIRED = SINCE_AMPERE && sizeof(T) == 2 && Shape::N > 1;
 
     Packed packs[Shape::U];
 
@@ -180,6 +257,30 @@ template <class T, class Shape> struct Batch {
         for (int u = 0; u < Shape::U; ++u) packs[u] = Packed::of([&](int i) { return value(u, i); });
     }
 
+    // Puts `filler` where the row lacks part of a pack.
+    FUSED_INLINE void trim(const Shape& tile, Wide<T> filler) {
+        FUSED_UNROLL
+        for (int u = 0; u < Shape::EDGES; ++u) {
+            if (tile.cut(u)) packs[u].keep(tile.held(u), Packed::of([=](int) { return filler; }));
+        }
+    }
+
+    // Puts 0 wherever `scores` has −inf.
+    FUSED_INLINE void clear_dropped(const Batch& scores) {
+        if constexpr (PAIRED) {
+            FUSED_UNROLL
+            for (int at = 0; at < Shape::U * Packed::WORDS; ++at) {
+                const int u = at / Packed::WORDS, w = at % Packed::WORDS;
+                packs[u].words[w] &= __hneu2_mask(pair(scores.packs[u].words[w]), pair(BOTH_DROPPED));
+            }
+        } else if constexpr (Shape::N == 1) {
+            FUSED_UNROLL
+            for (int u = 0; u < Shape::U; ++u) packs[u].keep(scores(u, 0) != -inf<Wide<T>>, {});
+        } else {
+            set_all([&](int u, int i) { return scores(u, i) == -inf<Wide<T>> ? 0 : packs[u][i]; });
+        }
+    }
+
     // The largest value that is not NaN, or −inf.
     FUSED_INLINE Wide<T> max(const Shape& tile) const {
         Maximum best;
@@ -188,6 +289,22 @@ template <class T, class Shape> struct Batch {
             if (tile.present(u - u % Shape::GROUP)) best.take(packs[u]);
         }
         return best.value();
+    }
+
+    // The two values that it gives, the larger first, are taken out, and one of them is the max. It
+    // moves the others about, and leaves any NaN among them.
+    FUSED_INLINE float2 take_max(const Shape& tile) {
+        Pair top = pair(BOTH_DROPPED);
+        tile.each_pack([&](int u) {
+            FUSED_UNROLL
+            for (u32& word : packs[u].words) {
+                const Pair lower = __hmin2_nan(top, pair(word));
+                top = __hmax2(top, pair(word));
+                word = Packed::template bits_of<u32>(lower);
+            }
+        });
+        const Pack<T, 2> both = {{Packed::template bits_of<u32>(top)}};
+        return {fmax(both[0], both[1]), fmin(both[0], both[1])};
     }
 
     FUSED_INLINE Wide<T> max_of_pack(int u) const {
@@ -200,11 +317,11 @@ template <class T, class Shape> struct Batch {
     FUSED_INLINE Wide<T> peak() const {
         Wide<T> peak = 0;
         if constexpr (PAIRED) {
-            Pair both = Packed::template bits_of<Pair>(0);
+            Pair both = pair(0);
             FUSED_UNROLL
             for (const Packed& pack : packs) {
                 FUSED_UNROLL
-                for (u32 word : pack.words) both = __hmax2_nan(both, __habs2(Packed::template bits_of<Pair>(word)));
+                for (u32 word : pack.words) both = __hmax2_nan(both, __habs2(pair(word)));
             }
             peak = Wide<T>(both.x) + Wide<T>(both.y);
         } else {
@@ -215,20 +332,20 @@ template <class T, class Shape> struct Batch {
     }
 
   private:
-    // Halves are compared two at a time.
-    static constexpr bool PAIRED = SINCE_AMPERE && sizeof(T) == 2 && Shape::N > 1;
     using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+    static constexpr u32 BOTH_DROPPED = std::is_same_v<T, f16> ? 0xfc00fc00 : 0xff80ff80;
+
+    static FUSED_INLINE Pair pair(u32 word) { return Packed::template bits_of<Pair>(word); }
 
     struct Maximum {
         Wide<T> single = -inf<Wide<T>>;
-        u32 both = std::is_same_v<T, f16> ? 0xfc00fc00 : 0xff80ff80;
+        u32 both = BOTH_DROPPED;
 
         FUSED_INLINE void take(const Packed& pack) {
             FUSED_UNROLL
             for (int i = 0; i < Shape::N; i += 1 + PAIRED) {
                 if constexpr (PAIRED)
-                    both = Packed::template bits_of<u32>(__hmax2(Packed::template bits_of<Pair>(both),
-                                                                 Packed::template bits_of<Pair>(pack.words[i / 2])));
+                    both = Packed::template bits_of<u32>(__hmax2(pair(both), pair(pack.words[i / 2])));
                 else single = fmax(single, pack[i]);
             }
         }

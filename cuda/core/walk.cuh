@@ -1,53 +1,28 @@
-// The one walk that every op takes over a row: load, fold into a state, merge, finish, store.
+// The walk over a row of any width and layout.
 //
 // The host's plan picks the strategy through `Walk` alone. A row's last batch stays in registers and
 // earlier ones in the stash, as far as it goes; the rest is read again. Blocks that share a row meet
 // in a cluster, or through partial states in memory and a further launch.
-//
-// An op is built for a piece of a row, and has:
-//   Shape, Kept, State       its tile, what it holds of one, and the monoid that it folds into
-//   Op(params, row, lane)
-//   live                     the columns that it reads; it stores `outside` to the others
-//   load(tile), fold(kept, tile), merge(a, b)
-//   finish(state)            the row's result, for `report(result)` and `store(kept, tile, result)`
 #pragma once
 
 #include <new>
 
-#include "row.cuh"
+#include "op.cuh"
 #include "team.cuh"
 
 namespace fused {
 
-// What an op has unless it says otherwise.
-struct OpDefaults {
-    static constexpr bool FOLDS = true, STORES = true, FILLS = false, SEGMENTS = true;
-    // Packs start at the row's first column, and those of a warp stay neighbours.
-    static constexpr bool IN_CHUNKS = false;
-
-    FUSED_INLINE void prefetch(Range, int) const {}
-    // Adds to a thread's state what does not come from its tiles.
-    template <class State> FUSED_INLINE void seal(State&) const {}
-    template <class Result> FUSED_INLINE void report(const Result&) const {}
-};
-
 constexpr int MOST_PIECE_COLS = 1 << 30;
 
 FUSED_INLINE int bytes_log2(DType dtype) { return dtype == DType::F32 ? 2 : 1; }
-
-// The host lets a kernel start before the one ahead of it has ended, which hides the launch.
-FUSED_INLINE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
 
 template <class Op> struct Walker {
     using Shape = typename Op::Shape;
     using Kept = typename Op::Kept;
     using State = typename Op::State;
     static constexpr int N = Shape::N;
+    // Rows abreast share their sectors, so skipping one saves nothing, and waiting to learn of it costs.
+    static constexpr bool NARROWS_LATE = N == 1 && !Op::STORES && !Op::SEGMENTS;
 
     const Params& params;
     const Walk& walk;
@@ -105,7 +80,7 @@ template <class Op> struct Walker {
     }
 
     // Gives the number of batches.
-    FUSED_INLINE int fold(const Op& op, State& state, Kept& kept) const {
+    FUSED_INLINE int fold(Op& op, State& state, Kept& kept) const {
         const Range packs = widened(op.live);
         int batch = 0;
         FUSED_ROLLED
@@ -120,6 +95,7 @@ template <class Op> struct Walker {
                 if (batch < walk.stash_batches) Stash<Kept>::put(walk, batch, kept);
             }
         }
+        if (NARROWS_LATE) op.narrow(team.lane);
         op.seal(state);
         return batch;
     }
@@ -136,7 +112,7 @@ template <class Op> struct Walker {
                 if (held > 0 && batch < walk.stash_batches) Stash<Kept>::take(walk, batch, kept);
                 else kept = op.load(tile);
             }
-            tile.range = stored;
+            tile.cut_to(stored);
             op.store(kept, tile, result);
         }
     }
@@ -149,13 +125,7 @@ template <class Op> struct Walker {
         const Range stored = stored_of(op, row);
         if (stored.begin == row.begin && stored.end == row.end) return;
         if (N > 1 && fills_first()) op.prefetch(op.live, team.lane);
-        FUSED_ROLLED
-        for (int side = 0; side < 2; ++side) {
-            const Range gap = side == 0 ? Range{row.begin, stored.begin} : Range{max(stored.end, row.begin), row.end};
-            if (gap.begin < gap.end)
-                op.output.typed(
-                    [&](auto output) { output.template fill<N>(gap, team.lane, team.lanes, op.outside()); });
-        }
+        op.output.fill_around(stored, row, team.lane, team.lanes, op.outside());
     }
 
     FUSED_INLINE void run() const {
@@ -171,12 +141,14 @@ template <class Op> struct Walker {
         auto row = row_at(segment);
         wait_for_inputs();
         Op op(params, row, team.lane);
+        if (!NARROWS_LATE) op.narrow(team.lane);
         if constexpr (Op::STORES && Op::FILLS) {
             if (stores && fills_first()) fill(op, row.range);
         }
         const auto go_to = [&](u64 next) {
             row = row_at(next);
             new (&op) Op(params, row, team.lane);
+            op.narrow(team.lane);
         };
 
         if constexpr (Op::FOLDS) {
@@ -188,6 +160,7 @@ template <class Op> struct Walker {
                 }
                 if (!keep) held = 0;
             } else if (in_phase(phase::GATHER)) {
+                if (NARROWS_LATE) op.narrow(team.lane);
                 const State* partials = params[PARTIALS_IN].template as<State>() + team.row * walk.partials;
                 _Pragma("unroll 4")
                 for (u32 part = team.lane; part < walk.partials; part += team.lanes)
@@ -222,17 +195,4 @@ template <class Op> struct Walker {
     }
 };
 
-// 16 bytes of T at a time, or single elements at any stride. src/cuda/kernels.rs mirrors these.
-template <class T, int Packs> using Packed = Tile<16 / sizeof(T), Packs>;
-template <int Elements> using Single = Tile<1, Elements>;
-
 }  // namespace fused
-
-// Two blocks of the largest size must fit a multiprocessor, which bounds the registers.
-#define FUSED_KERNEL(name, threads, ...)                                                                          \
-    extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ fused::Params params) { \
-        using namespace fused;                                                                                    \
-        Walker<__VA_ARGS__>(params).run();                                                                        \
-    }
-
-#define FUSED_EACH_NARROW_TYPE(kernels) kernels(f32) kernels(f16) kernels(bf16)

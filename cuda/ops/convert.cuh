@@ -1,7 +1,7 @@
 // Copies between dtypes and layouts, scaling and accumulating on the way.
 #pragma once
 
-#include "../core/walk.cuh"
+#include "../core/op.cuh"
 
 namespace fused {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../core/normaliser.cuh"
-#include "../core/walk.cuh"
+#include "../core/op.cuh"
 
 namespace fused {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../core/normaliser.cuh"
-#include "../core/walk.cuh"
+#include "../core/op.cuh"
 
 namespace fused {
 
@@ -51,22 +51,24 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
 
     const Params& params;
     const Options& options;
-    Strand<T> input;
-    Output<T, Full> output;
+    Strand<T, !Stores> input;
+    Output<T, Shape, Full> output;
     Range live;
     u64 index;
-    i64 origin, targets_at;
+    i64 origin, targets_at, target = 0;
     // The weight of the target's class.
     W weight = 1;
     Kind kind = Kind::Counted;
     // The target's column in this piece, or a column that no tile has.
     int target_col = -N;
-    W picked = 0;
+    // Whether this thread reads the target's logit.
+    bool picks = false;
+    T picked = T(0.f);
 
     FUSED_INLINE Loss(const Params& params, const Row& row, int lane)
         : params(params),
           options(params.options),
-          input(strand<T>(params[X], row.start<N, X>(params))),
+          input(strand<T, !Stores>(params[X], row.start<N, X>(params))),
           output{params[OUT], row.start<N, OUT>(params)},
           live(row.range),
           index(row.index),
@@ -74,9 +76,13 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
           targets_at(Full && params.options.has(flag::PROBABILITIES) ? row.start<N, TARGETS>(params) : 0) {
         if (!options.has(flag::IDS)) return;
         // The logits are on their way while the target says whether they are needed.
-        if (Stores && N > 1 && (params.walk.phases & phase::FOLD))
+        if (Stores && N > 1 && !Shape::SHORT && folds())
             prefetch({live.begin, min(live.end, int(params.walk.lanes) * N * Shape::U)}, lane);
-        const i64 target = read_id(params[TARGETS], row.place.offset(params, TARGETS));
+        target = read_id(params[TARGETS], row.place.offset(params, TARGETS));
+    }
+
+    FUSED_INLINE void narrow(int lane) {
+        if (!options.has(flag::IDS)) return;
         if (options.ignores(target)) kind = Kind::Ignored;
         else if (u64(target) >= u64(options.classes)) kind = Kind::OutOfRange;
         if (kind == Kind::Ignored) live.end = live.begin;
@@ -87,7 +93,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         if (col < live.begin || col >= live.end) return;
         target_col = col;
         // Read ahead of the merge, after which the gradient may overwrite it.
-        if (lane == 0 && (params.walk.phases & phase::FOLD)) picked = W(*input.template at<N>(target_col));
+        picks = lane == 0 && folds();
+        if (picks) picked = *input.template at<N>(target_col);
     }
 
     FUSED_INLINE W rate() const { return W(options.unit) * per_nat<W>; }
@@ -112,14 +119,14 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             state.mass *= soft_unit();
             state.gaps = weigh(soft_unit(), state.gaps);
         } else {
-            state.normaliser = Normaliser<W>::of(x, tile, rate());
+            state.normaliser = Stores ? Normaliser<W>::of(x, tile, rate()) : Normaliser<W>::using_up(x, tile, rate());
         }
         return state;
     }
 
     FUSED_INLINE void seal(State& state) const {
-        state.picked = picked;
-        if (Full && params[BIAS].bound() && picked_here()) state.picked += params[BIAS].as<W>()[origin + target_col];
+        state.picked = W(picked);
+        if (Full && params[BIAS].bound() && picks) state.picked += params[BIAS].as<W>()[origin + target_col];
     }
 
     FUSED_INLINE State merge(State a, State b) const {
@@ -214,21 +221,24 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
                                [&](int u, int i) { return result(u, i) * Capped<W>(options, values(u, i)).slope; });
             }
             output.store(tile, [&](int u, int i) { return z(u, i) == -inf<W> ? 0 : result(u, i); });
-        } else if (isfinite(per_term)) {
-            output.store(tile, [&](int u, int i) { return power((values(u, i) - row.base) * rate()) * per_term; });
         } else {
-            output.store(tile, [&](int u, int i) { return values(u, i) == -inf<W> ? 0 : per_term; });
+            // Halves hide the error of a cheaper exponent, which takes in the factor too.
+            const W offset = sizeof(T) == 2 ? fma(-row.base, rate(), __log2f(per_term)) : 0;
+            const auto usual = [&](int u, int i) { return power((values(u, i) - row.base) * rate()) * per_term; };
+            if (sizeof(T) == 2 && Normaliser<W>::is_moderate(offset))
+                output.store(tile, [&](int u, int i) { return power(fma(values(u, i), rate(), offset)); });
+            else if (sizeof(T) > 2 && isfinite(per_term)) output.store(tile, usual);
+            else output.store(tile, [&](int u, int i) { return values(u, i) == -inf<W> ? 0 : usual(u, i); });
         }
 
-        // The thread that has just written the target's element mends it.
-        bool mine = false;
-        tile.each_pack([&](int u) { mine |= u32(target_col - tile.col(u)) < N; });
-        if (mine)
-            params[OUT].as<T>()[output.start + (N > 1 ? target_col : target_col * params[OUT].step)] = T(row.at_target);
+        // The target's element is mended once it is written: on the stage by any thread, and in memory by the same.
+        if constexpr (Shape::SHORT) __syncwarp();
+        if (Shape::SHORT ? picks : tile.has(target_col))
+            output.as().template store_one<Shape>(target_col, row.at_target);
     }
 
   private:
-    FUSED_INLINE bool picked_here() const { return target_col >= 0 && Team(params.walk).lane == 0; }
+    FUSED_INLINE bool folds() const { return Shape::SHORT || params.walk.phases & phase::FOLD; }
     FUSED_INLINE bool has_z_loss(const State& state) const {
         return W(options.z_loss) != 0 && state.normaliser.rest != -1;
     }

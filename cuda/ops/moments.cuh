@@ -1,7 +1,7 @@
 // Mean and variance, and their gradient.
 #pragma once
 
-#include "../core/walk.cuh"
+#include "../core/op.cuh"
 
 namespace fused {
 
@@ -41,14 +41,14 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
     static constexpr int N = Shape::N;
 
     const Params& params;
-    Strand<T> input;
-    Output<T, false> output;
+    Strand<T, !Stores> input;
+    Output<T, Shape, false> output;
     Range live;
     u64 index;
 
     FUSED_INLINE Moments(const Params& params, const Row& row, int)
         : params(params),
-          input(strand<T>(params[X], row.start<N, X>(params))),
+          input(strand<T, !Stores>(params[X], row.start<N, X>(params))),
           output{params[OUT], row.start<N, OUT>(params)},
           live(row.range),
           index(row.index) {}
@@ -57,27 +57,21 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
 
     // A tile's pivot is its first element. It fills the gaps too, where it adds nothing to the sums.
     FUSED_INLINE Kept load(const Shape& tile) const {
-        Kept x = input.load(tile, 0);
+        Kept x = input.fetch(tile);
         if constexpr (N == 1) {
             FUSED_UNROLL
             for (int u = 1; u < Shape::U; ++u) {
                 if (!tile.present(u)) x.packs[u] = x.packs[0];
             }
-        } else if (!tile.whole(0)) {
-            W pivot = 0;
-            FUSED_UNROLL
-            for (int i = N - 1; i >= 0; --i) pivot = tile.holds(0, i) ? x(0, i) : pivot;
-            x.packs[0] = Kept::Packed::of([&](int i) { return tile.holds(0, i) ? x(0, i) : pivot; });
+        } else if (tile.cut(0)) {
+            x.trim(tile, W(*input.template at<N>(tile.col(0, __ffs(tile.held(0)) - 1))));
         }
         return x;
     }
 
     FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {
         if (!tile.present(0)) return State::empty();
-        int elements = min(tile.lead + N, tile.range.end) - max(tile.lead, tile.range.begin);
-        elements += max(tile.packs - 1, 0) * N;
-
-        const W count = elements, pivot = x(0, 0);
+        const W count = tile.elements(), pivot = x(0, 0);
         W mean, squares;
         // The pivot is one of these few values, which bounds what the last step can cancel.
         const auto sum_up = [&](W scale) {

@@ -1,30 +1,34 @@
 // The scores of a softmax, z = softcap(scale · x) + alibi + bias, with −inf where one is dropped.
 //
-// A plain kernel has what costs nothing for each element: the scale, the band, lengths and sinks.
-// A `Full` one has the other options too, and keeps the scores themselves.
+// Every kernel has what costs nothing for each element: the scale, the band, lengths and sinks.
+// One with extras keeps the scores themselves, rather than the input.
 #pragma once
 
 #include "../core/normaliser.cuh"
-#include "../core/walk.cuh"
+#include "../core/op.cuh"
 
 namespace fused {
 
-template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
+// One mask, of flags or in the input's dtype, is common enough for kernels of its own, which need fewer registers.
+enum class Extras { None, Mask, All };
+
+template <class T, class Shape_, Extras With> struct Scores : OpDefaults {
+    static constexpr bool PLAIN = With == Extras::None, FULL = With == Extras::All;
     static constexpr int UPSTREAM = 2, QUERY = 3, LENGTHS = 4, SINKS = 5, SLOPES = 6, BIAS = 7, KEEP = 8, DROP = 9;
-    static constexpr bool FILLS = true, SEGMENTS = Full && Shape_::N == 1;
+    static constexpr bool FILLS = true, SEGMENTS = FULL && Shape_::N == 1;
 
     using W = Wide<T>;
     using Shape = Shape_;
-    using Values = Batch<std::conditional_t<Full, W, T>, Shape>;
+    using Values = Batch<std::conditional_t<PLAIN, T, W>, Shape>;
     static constexpr int N = Shape::N;
 
     const Params& params;
     const Options& options;
     Strand<T> input;
-    Output<T, Full> output;
+    Output<T, Shape, FULL> output;
     Range live;
     W sink = 0;
-    i64 bias_at = 0, keep_at = 0, drop_at = 0;
+    i64 mask_at = 0, bias_at = 0, keep_at = 0, drop_at = 0;
     // The query's place, counted from the piece's origin.
     i64 position = 0;
     W slope = 0;
@@ -44,7 +48,9 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
             live = row.within(place - options.left, min(place + options.right + 1, length));
             position = place - row.origin;
         }
-        if constexpr (Full) {
+        if constexpr (With == Extras::Mask) {
+            mask_at = row.place.offset(params, params[BIAS].bound() ? BIAS : flag_slot()) + row.origin;
+        } else if constexpr (FULL) {
             if (params[SLOPES].bound()) slope = read_float<W>(params[SLOPES], at(SLOPES));
             if (params[BIAS].bound()) bias_at = row.start<N, BIAS>(params);
             if (params[KEEP].bound()) keep_at = row.start<N, KEEP>(params);
@@ -55,28 +61,39 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
     FUSED_INLINE W rate() const { return W(options.unit) * per_nat<W>; }
 
     // Whether the results are halves, which hide the error of a cheaper exponent.
-    FUSED_INLINE bool rough() const { return sizeof(T) == 2 && (!Full || params[OUT].dtype == params[X].dtype); }
+    FUSED_INLINE bool rough() const { return sizeof(T) == 2 && (!FULL || params[OUT].dtype == params[X].dtype); }
 
-    FUSED_INLINE Values scores(const Shape& tile) const {
+    FUSED_INLINE void prefetch(Range range, int lane) const { input.prefetch(range, lane); }
+
+    // `meanwhile` may ask for more from memory, before anything is waited for.
+    template <class F> FUSED_INLINE Values scores(const Shape& tile, F meanwhile) const {
         // Beside a bias it is the bias that drops what the row lacks, and the input stays finite.
-        const auto x = input.load(tile, Full && params[BIAS].bound() ? 0 : -inf<W>);
-        if constexpr (!Full) {
+        const W filler = With == Extras::Mask || (FULL && params[BIAS].bound()) ? 0 : -inf<W>;
+        auto x = input.fetch(tile, filler);
+        meanwhile();
+        if constexpr (PLAIN) {
+            x.trim(tile, filler);
             return x;
+        } else if constexpr (!FULL) {
+            const auto bias = mask_as_bias(tile);
+            x.trim(tile, filler);
+            const auto sum = [&](int u, int i) { return fma(x(u, i), W(options.before), bias(u, i)); };
+            Values z;
+            if (is_tame(x)) z.set_all(sum);
+            else z.set_all([&](int u, int i) { return guarded(x(u, i), bias(u, i), sum(u, i)); });
+            return z;
         } else {
             // Everything is asked for before anything is used, but for the rare second mask.
-            const auto load_flags = [&](int slot) {
-                return strand<u8>(params[slot], slot == KEEP ? keep_at : drop_at).load(tile, 0);
-            };
-            const int flag_slot = params[KEEP].bound() ? KEEP : DROP;
             Batch<u8, Shape> flags{};
-            if (params[flag_slot].bound()) flags = load_flags(flag_slot);
+            if (params[flag_slot()].bound()) flags = fetch_flags(flag_slot(), tile);
             Values z{};
             if (params[BIAS].bound()) z = load_companion<T, false>(params[BIAS], bias_at, tile, -inf<f32>);
 
+            x.trim(tile, filler);
             add_input(z, x, tile);
-            if (!params[flag_slot].bound()) return z;
+            if (!params[flag_slot()].bound()) return z;
             FUSED_ROLLED
-            for (int slot = flag_slot;; flags = load_flags(++slot)) {
+            for (int slot = flag_slot();; flags = fetch_flags(++slot, tile)) {
                 z.set_all([&](int u, int i) { return flags(u, i) == (slot == KEEP) ? z(u, i) : -inf<W>; });
                 if (slot == DROP || !params[DROP].bound()) return z;
             }
@@ -103,12 +120,38 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
     }
 
   private:
-    // Turns the bias into the scores. A sum of finite values stays finite, and −inf wins over a NaN.
+    FUSED_INLINE int flag_slot() const { return params[KEEP].bound() ? KEEP : DROP; }
+
+    FUSED_INLINE Batch<u8, Shape> fetch_flags(int slot, const Shape& tile) const {
+        return strand<u8>(params[slot], slot == KEEP ? keep_at : drop_at).fetch(tile);
+    }
+
+    FUSED_INLINE Batch<T, Shape> mask_as_bias(const Shape& tile) const {
+        Batch<T, Shape> bias;
+        if (params[BIAS].bound()) {
+            bias = strand<T>(params[BIAS], mask_at).fetch(tile);
+        } else {
+            const auto flags = strand<u8>(params[flag_slot()], mask_at).fetch(tile);
+            const W on = params[KEEP].bound() ? 0 : -inf<W>, off = params[KEEP].bound() ? -inf<W> : 0;
+            FUSED_UNROLL
+            for (int u = 0; u < Shape::U; ++u) bias.packs[u] = Pack<T, N>::choose(flags.packs[u], on, off);
+        }
+        bias.trim(tile, -inf<W>);
+        return bias;
+    }
+
+    // Whether any bias can be added as it is.
+    FUSED_INLINE bool is_tame(const Batch<T, Shape>& x) const { return x.peak() * W(options.before) < W(1e30); }
+
+    // A sum of finite values stays finite, and −inf wins over a NaN.
+    static FUSED_INLINE W guarded(W x, W bias, W sum) {
+        return fmin(x, bias) == -inf<W> ? -inf<W> : at_least(sum, lowest<W>);
+    }
+
+    // Turns the bias into the scores.
     FUSED_INLINE void add_input(Values& z, const Batch<T, Shape>& x, const Shape& tile) const {
         const auto set = [&](auto sum) {
-            z.set(tile, [&](int u, int i) {
-                return fmin(x(u, i), z(u, i)) == -inf<W> ? -inf<W> : at_least(sum(u, i), lowest<W>);
-            });
+            z.set(tile, [&](int u, int i) { return guarded(x(u, i), z(u, i), sum(u, i)); });
         };
         const auto sloped = [&](int u, int i) { return fma(-slope, fabs(W(position - tile.col(u)) - i), z(u, i)); };
         const W before = options.before;
@@ -116,7 +159,7 @@ template <class T, class Shape_, bool Full> struct Scores : OpDefaults {
             if (rough() && !params[SLOPES].bound() && !params[BIAS].bound())
                 z.set(tile, [&](int u, int i) { return Capped<W>::roughly(options, x(u, i)); });
             else set([&](int u, int i) { return Capped<W>(options, x(u, i)).value + sloped(u, i); });
-        } else if (params[SLOPES].bound() || (params[BIAS].bound() && !(x.peak() * before < W(1e30)))) {
+        } else if (params[SLOPES].bound() || (params[BIAS].bound() && !is_tame(x))) {
             set([&](int u, int i) { return fma(x(u, i), before, sloped(u, i)); });
         } else {
             z.set_all([&](int u, int i) { return fma(x(u, i), before, z(u, i)); });

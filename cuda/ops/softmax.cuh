@@ -5,8 +5,8 @@
 
 namespace fused {
 
-template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Full> {
-    using Base = Scores<T, Shape, Full>;
+template <class T, class Shape, Extras With> struct Softmax : Scores<T, Shape, With> {
+    using Base = Scores<T, Shape, With>;
     using W = Wide<T>;
     using Kept = typename Base::Values;
     using State = Normaliser<W>;
@@ -16,8 +16,9 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
 
     FUSED_INLINE bool log() const { return options.has(flag::LOG); }
     FUSED_INLINE W outside() const { return log() ? -inf<W> : 0; }
-    FUSED_INLINE void prefetch(Range range, int lane) const { this->input.prefetch(range, lane); }
-    FUSED_INLINE Kept load(const Shape& tile) const { return this->scores(tile); }
+    FUSED_INLINE Kept load(const Shape& tile) const {
+        return this->scores(tile, [] {});
+    }
 
     FUSED_INLINE State fold(const Kept& z, const Shape& tile) const {
         return State::roughly_if(this->rough() && !log(), z, tile, rate(), [](int, int, W) {});
@@ -36,14 +37,14 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
         W term = row.inverse;
         if constexpr (sizeof(T) == 2) term = state.rest == -1 ? 0 : fma(-state.base(), rate(), __log2f(row.inverse));
         const bool usual =
-            !log() && (!Full || this->params[OUT].dtype == this->params[X].dtype) && State::is_moderate(term);
+            !log() && (!Base::FULL || this->params[OUT].dtype == this->params[X].dtype) && State::is_moderate(term);
         if (usual) return {state.base(), term, 0};
         return {state.base(), not_a_number<W>, isnan(row.inverse) ? row.inverse : row.excess + row.state.log_sum()};
     }
 
     FUSED_INLINE void store(const Kept& z, const Shape& tile, const Result& row) const {
         if (!isnan(row.term)) {
-            return output.as_input().store(tile, [&](int u, int i) {
+            return output.as().store(tile, [&](int u, int i) {
                 return sizeof(T) == 2 ? power(fma(z(u, i), rate(), row.term))
                                       : power((z(u, i) - row.base) * rate()) * row.term;
             });
@@ -57,10 +58,13 @@ template <class T, class Shape, bool Full> struct Softmax : Scores<T, Shape, Ful
 };
 
 // dz = p · (g − Σ p · g), or for logarithms g − p · Σ g.
-template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Shape, Full> {
-    using Base = Scores<T, Shape, Full>;
+template <class T, class Shape, bool Full> struct SoftmaxGradient
+    : Scores<T, Shape, Full ? Extras::All : Extras::None> {
+    using Base = Scores<T, Shape, Full ? Extras::All : Extras::None>;
     using W = Wide<T>;
     using Base::options, Base::output, Base::params, Base::rate;
+    // Halves hide the error of a cheaper exponent.
+    static constexpr bool ROUGH = sizeof(T) == 2 && !Full;
 
     struct Kept {
         typename Base::Values z, upstream;
@@ -87,23 +91,31 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
     FUSED_INLINE Strand<T> upstream() const { return strand<T>(params[Base::UPSTREAM], upstream_at); }
 
     FUSED_INLINE void prefetch(Range range, int lane) const {
-        this->input.prefetch(range, lane);
+        Base::prefetch(range, lane);
         if (params[Base::UPSTREAM].dtype == params[X].dtype) upstream().prefetch(range, lane);
     }
 
     FUSED_INLINE Kept load(const Shape& tile) const {
-        if constexpr (Full)
-            return {this->scores(tile), load_companion<T, true>(params[Base::UPSTREAM], upstream_at, tile)};
-        else return {this->scores(tile), upstream().load(tile, 0)};
+        Kept kept;
+        if constexpr (Full) {
+            kept.z = this->scores(tile, [] {});
+            kept.upstream = load_companion<T, true>(params[Base::UPSTREAM], upstream_at, tile);
+        } else {
+            kept.z = this->scores(tile, [&] { kept.upstream = upstream().fetch(tile); });
+        }
+        // A dropped position may hold anything upstream.
+        kept.upstream.clear_dropped(kept.z);
+        return kept;
     }
 
     FUSED_INLINE State fold(const Kept& kept, const Shape& tile) const {
         W dot = 0;
-        const auto add = [&](int u, int i, W term) {
-            // A dropped position may hold anything upstream.
-            if (kept.z(u, i) != -inf<W>) dot = fma(log() ? 1 : term, kept.upstream(u, i), dot);
-        };
-        const auto normaliser = Normaliser<W>::roughly_if(!Full && this->rough(), kept.z, tile, rate(), add);
+        const auto add = [&](int u, int i, W term) { dot = fma(term, kept.upstream(u, i), dot); };
+        const auto normaliser = Normaliser<W>::roughly_if(ROUGH, kept.z, tile, rate(), add);
+        if (log()) {
+            dot = 0;
+            tile.each([&](int u, int i) { dot += kept.upstream(u, i); });
+        }
         return {normaliser, dot};
     }
 
@@ -120,6 +132,15 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient : Scores<T, Sh
     FUSED_INLINE void store(const Kept& kept, const Shape& tile, const Result& row) const {
         const bool of_input = !options.has(flag::SECOND_GRADIENT);
         const W scale = of_input ? W(options.scale) : 1;
+        if constexpr (ROUGH) {
+            const W offset = fma(-row.base, rate(), __log2f(row.inverse * scale));
+            if (!log() && Normaliser<W>::is_moderate(offset) && isfinite(row.dot)) {
+                // Adding 0 makes that of a dropped position positive.
+                return output.store(tile, [&](int u, int i) {
+                    return fma(power(fma(kept.z(u, i), rate(), offset)), kept.upstream(u, i) - row.dot, W(0));
+                });
+            }
+        }
         // One expression serves both forms.
         const W per_term = log() ? scale : row.inverse * scale, inside = log() ? 0 : 1, direct = log() ? scale : 0;
         const auto gradient = [&](int u, int i) {

@@ -1,7 +1,7 @@
 // The sums that turn the losses of rows into one loss, and the divisors that its gradient needs.
 #pragma once
 
-#include "../core/walk.cuh"
+#include "../core/op.cuh"
 
 namespace fused {
 
@@ -9,7 +9,7 @@ template <class W> struct Total : OpDefaults {
     static constexpr int TARGETS = 2, Z_LOSSES = 3, UPSTREAM = 4, WEIGHTS = 5, WEIGHT_SUM = 6, RESULT = 7, FACTORS = 8;
     static constexpr bool STORES = false;
 
-    using Shape = Single<std::is_same_v<W, f32> ? 8 : 4>;
+    using Shape = Single<4>;
     using Values = Batch<W, Shape>;
 
     struct Kept {
@@ -59,15 +59,23 @@ template <class W> struct Total : OpDefaults {
         const bool weighted = params[WEIGHTS].bound() && params[TARGETS].bound();
         const W spread =
             params[WEIGHT_SUM].bound() ? W(options.share) * fabs(*params[WEIGHT_SUM].as<W>()) : W(options.smoothing);
+        const auto counts = [&](int u) {
+            return tile.present(u) && !(params[TARGETS].bound() && options.ignores(kept.ids[u]));
+        };
         State state = State::empty();
         tile.each_pack([&](int u) {
+            if (counts(u)) state.sum += kept.values(u, 0), state.z_sum += kept.z_losses(u, 0), state.count += 1;
+        });
+        if (!weighted && !options.has(flag::HEADROOM)) {
+            state.weight = state.count;
+            return state;
+        }
+        tile.each_pack([&](int u) {
             const i64 id = kept.ids[u];
-            const bool counts = tile.present(u) && !(params[TARGETS].bound() && options.ignores(id));
             const W weight = weighted && u64(id) < u64(options.classes) ? weights[id] : 1;
             const W upstream = params[UPSTREAM].bound() ? fabs(kept.upstream(u, 0)) : 1;
             const W mass = fma(W(options.confidence), fabs(weight), spread);
-            if (counts)
-                state = merge(state, {kept.values(u, 0), kept.z_losses(u, 0), weight, 1, upstream * mass, upstream});
+            if (counts(u)) state = merge(state, {0, 0, weight, 0, upstream * mass, upstream});
         });
         return state;
     }

@@ -30,7 +30,7 @@ template <class T, size_t Length> static T* address_of(T (&symbol)[Length]) {
 }
 
 inline Operand operand(const void* data, DType dtype = DType::F32) {
-    return {static_cast<char*>(const_cast<void*>(data)), 1, dtype};
+    return {static_cast<char*>(const_cast<void*>(data)), 1, 0, dtype};
 }
 
 inline i64 parts(i64 whole, i64 part) { return (whole + part - 1) / part; }

@@ -7,7 +7,7 @@ using namespace fused::standalone;
 
 // The softmax of the whole vector. Both pointers are on the device.
 extern "C" void solve(const float* input, float* output, int N) {
-    using Op = Softmax<f32, Shape, false>;
+    using Op = Softmax<f32, Shape, Extras::None>;
     const std::lock_guard<std::mutex> lock(turn);
     if (N > 0) {
         Params params = rows_of(input, 1, N);

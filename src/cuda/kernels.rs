@@ -13,7 +13,7 @@ use candle_core::{DType, Error, Result};
 
 use super::launch::Shape;
 use crate::gpu::plan::Limits;
-use crate::gpu::variant::{Family, Tile, Variant};
+use crate::gpu::variant::{Access, Extras, Family, Tile, Variant};
 
 /// Clusters and overlapping launches need code that was compiled for them.
 pub const SINCE_HOPPER: bool = match u32::from_str_radix(env!("CANDLE_FUSED_CAPABILITY"), 10) {
@@ -41,46 +41,55 @@ unsafe impl Sync for Cache {}
 
 static CACHE: LazyLock<RwLock<Cache>> = LazyLock::new(RwLock::default);
 
-/// f64 has only the most general kernel of each family.
+/// The nearest of the kernels in `cuda/*.cu`. Only the common ones are compiled for short rows or
+/// for one mask, and f64 has only the most general of each family.
 pub fn compiled(wanted: Variant) -> Variant {
-    use Family::{Loss, LossGradient, Softmax, SoftmaxGradient};
-    match wanted.dtype {
-        DType::F64 => Variant {
-            packed: false,
-            full: matches!(
-                wanted.family,
-                Softmax | SoftmaxGradient | Loss | LossGradient
-            ),
-            ..wanted
-        },
-        _ => wanted,
+    use Family::{Loss, LossGradient, Moments, Softmax, SoftmaxGradient};
+    let Variant {
+        family,
+        mut access,
+        mut extras,
+        ..
+    } = wanted;
+    let has_extras = matches!(family, Softmax | SoftmaxGradient | Loss | LossGradient);
+    if wanted.dtype == DType::F64 {
+        access = Access::Single;
+        extras = if has_extras { Extras::All } else { extras };
+    }
+    if extras == Extras::Mask && (family != Softmax || access == Access::Single) {
+        extras = Extras::All;
+    }
+    if access == Access::Short && (extras == Extras::All || !(has_extras || family == Moments)) {
+        access = Access::Packed;
+    }
+    Variant {
+        access,
+        extras,
+        ..wanted
     }
 }
 
 /// Mirrors the instantiations in `cuda/*.cu`.
 pub fn tile(variant: Variant) -> Tile {
     let bytes = variant.dtype.size_in_bytes();
-    let packs = match (variant.family, variant.packed, variant.full) {
+    let packed = variant.access != Access::Single;
+    let packs = match (variant.family, packed, variant.extras != Extras::None) {
         (Family::Convert, ..) => 8,
+        (Family::LogProbs | Family::TopK | Family::Total, ..) => 4,
         _ if variant.dtype == DType::F64 => 4,
-        (Family::Total, ..) => 8,
-        (Family::LogProbs | Family::TopK, ..) => 4,
+        _ if variant.access == Access::Short => 8,
         (_, true, false) => 8,
         (Family::LossGradient, true, true) => bytes,
         (_, true, true) => 2 * bytes,
         (_, false, false) => 32,
         (_, false, true) => 8,
     };
-    let pack = if variant.packed { 16 / bytes } else { 1 };
-    let keeps_scores =
-        variant.full && matches!(variant.family, Family::Softmax | Family::SoftmaxGradient);
+    let pack = if packed { 16 / bytes } else { 1 };
+    let keeps_scores = variant.extras != Extras::None
+        && matches!(variant.family, Family::Softmax | Family::SoftmaxGradient);
     let kept_pack = (pack * if keeps_scores { bytes.max(4) } else { bytes }).max(4);
     // A softmax's gradient holds the upstream gradient too, and so half as many packs of each.
-    let operands = if variant.family == Family::SoftmaxGradient {
-        2
-    } else {
-        1
-    };
+    let operands = 1 + usize::from(variant.family == Family::SoftmaxGradient);
     Tile {
         pack,
         packs: packs / operands,

@@ -15,10 +15,13 @@ impl<'a> Gpu<'a> for Uses<'a> {
     type Storage = CudaStorage;
     type Buffer = sys::CUdeviceptr;
 
-    fn kernel(&self, wanted: Variant) -> Result<(Variant, Tile, Limits)> {
+    fn kernel(wanted: Variant) -> (Variant, Tile) {
         let variant = kernels::compiled(wanted);
-        let loaded = kernels::load(self.stream.context(), variant)?;
-        Ok((variant, kernels::tile(variant), loaded.limits))
+        (variant, kernels::tile(variant))
+    }
+
+    fn limits(&self, kernel: Variant) -> Result<Limits> {
+        Ok(kernels::load(self.stream.context(), kernel)?.limits)
     }
 
     fn read(&mut self, storage: &'a CudaStorage) -> Result<Self::Buffer> {

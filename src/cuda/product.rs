@@ -54,6 +54,17 @@ pub fn multiply(call: Call<CudaStorage>, product: Product<CudaStorage>) -> Resul
         scalars_on_device: product.factors.is_some(),
         workspace: (uses.scratch(product.workspace)?, product.workspace),
     };
+    #[cfg(feature = "test-hooks")]
+    if crate::testing::POISONED_PRODUCTS.get() {
+        use candle_core::cuda::{WrapErr, cudarc::driver::result::memset_d8_async};
+        let out = &gemm.matrices[2];
+        let bytes = out.columns as usize * out.column_stride as usize * dtype.size_in_bytes();
+        let fresh = (out.address, if product.accumulate { 0 } else { bytes });
+        for (address, bytes) in [fresh, gemm.workspace].into_iter().filter(|it| it.1 > 0) {
+            // SAFETY: both are about to be written, and the result's storage pads its last row too.
+            unsafe { memset_d8_async(address, 0xff, bytes, stream.cu_stream()) }.w()?;
+        }
+    }
     let handle = handle(stream.context().ordinal());
     // SAFETY: the matrices, the scalars and the workspace outlast the product on this stream.
     let outcome =

@@ -1,6 +1,6 @@
 //! What CUDA and Metal share: from a job to the launches that compute it.
 //!
-//! [`variant`] says which kernel a job needs, [`plan`] how its rows are spread over the GPU, and
+//! [`variant`] and [`work`] say which kernel a job needs, [`plan`] how its rows are spread over the GPU, and
 //! [`params`] what the kernel is told. A back end only allocates and launches.
 
 pub mod params;
@@ -8,6 +8,7 @@ pub mod plan;
 mod sequence;
 pub mod tuning;
 pub mod variant;
+mod work;
 
 use candle_core::Result;
 
@@ -22,8 +23,10 @@ pub trait Gpu<'a> {
     /// What a slot is bound to.
     type Buffer: Clone;
 
-    /// The kernel that does the work of `wanted`. It may be less packed, or more full.
-    fn kernel(&self, wanted: Variant) -> Result<(Variant, Tile, Limits)>;
+    /// The kernel that does the work of `wanted`. It may be more general.
+    fn kernel(wanted: Variant) -> (Variant, Tile);
+
+    fn limits(&self, kernel: Variant) -> Result<Limits>;
 
     /// The memory of a tensor that the job reads.
     fn read(&mut self, storage: &'a Self::Storage) -> Result<Self::Buffer>;

@@ -7,7 +7,7 @@ use candle_core::{DType, Result};
 use crate::backend::ensure;
 use crate::job::kernels::loss::Targets;
 use crate::job::kernels::{moments, softmax};
-use crate::job::{Axis, Job, Kernel, Memory};
+use crate::job::{Axis, Job, Kernel, Memory, Rows};
 
 /// The slots of a job, then the partial states that a launch reads and those that it writes.
 pub const SLOTS: usize = crate::job::SLOTS + 2;
@@ -27,7 +27,7 @@ pub struct Params {
 }
 
 const _: () =
-    assert!(size_of::<Walk>() == 88 && size_of::<Options>() == 184 && size_of::<Params>() == 1736);
+    assert!(size_of::<Walk>() == 88 && size_of::<Options>() == 184 && size_of::<Params>() == 1840);
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -35,6 +35,9 @@ pub struct Operand {
     pub address: u64,
     /// Between columns, or between the entries of a table.
     pub step: i64,
+    /// The bytes from the address on, if each of them is part of an element. A kernel may read those
+    /// beside a row with it. Otherwise 0, since a gap may never have been written.
+    pub solid_bytes: u64,
     /// 0 if the slot is not bound.
     pub dtype: u32,
     pub padding: u32,
@@ -74,7 +77,7 @@ pub struct Walk {
     pub lanes: u32,
     /// Neighbouring threads take this many neighbouring rows.
     pub abreast_log2: u32,
-    /// The logarithm of `lanes`, or 31 if the teams abreast are the whole block.
+    /// The logarithm of `lanes`, rounded up.
     pub lane_bits: u32,
     pub block_rows: u32,
     /// Where the stash starts in shared memory, in units of 16 bytes.
@@ -165,6 +168,10 @@ impl Params {
                 _ => operand.step,
             };
             let mut bound = Operand::new(operand.dtype, operand.offset, step);
+            if job.kernel.has_each(slot) && step == 1 {
+                bound.solid_bytes =
+                    (solid_len(&job.rows, slot) * operand.dtype.size_in_bytes()) as u64;
+            }
             if let Memory::Index = operand.memory {
                 bound.dtype = Operand::INDEX;
             }
@@ -199,6 +206,21 @@ impl Params {
     }
 }
 
+/// The elements from a slot's first to its last, or 0 unless the rows reach all of them.
+fn solid_len(rows: &Rows, slot: usize) -> usize {
+    let axes = || rows.outer.iter().chain(&rows.segments).chain([&rows.run]);
+    let reach = |axis: &Axis| axis.size.saturating_sub(1) * axis.strides[slot];
+    let below = |stride| axes().filter(move |axis| axis.strides[slot] < stride);
+    let leaves_no_gap = |axis: &Axis| {
+        let stride = axis.strides[slot];
+        stride <= 1 + below(stride).map(reach).sum::<usize>()
+    };
+    match rows.run.size > 0 && axes().all(leaves_no_gap) {
+        true => 1 + axes().map(reach).sum::<usize>(),
+        false => 0,
+    }
+}
+
 impl Operand {
     const INDEX: u32 = 9;
 
@@ -210,6 +232,7 @@ impl Operand {
         Self {
             address: (offset * dtype.size_in_bytes()) as u64,
             step: step as i64,
+            solid_bytes: 0,
             dtype: code.map_or(0, |code| code as u32 + 1),
             padding: 0,
         }
@@ -339,5 +362,32 @@ impl Kernel {
             Self::LogProbs(_) => slot == crate::job::kernels::X,
             _ => slot < self.strided_slots(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of sizes and strides, with the run last.
+    fn solid(axes: &[(usize, usize)]) -> usize {
+        let axis = |&(size, stride): &(usize, usize)| Axis {
+            size,
+            strides: [stride; crate::job::SLOTS],
+        };
+        let mut outer: Vec<_> = axes.iter().map(axis).collect();
+        let run = outer.split_off(outer.len() - 1);
+        solid_len(&Rows::new(outer, run), 0)
+    }
+
+    #[test]
+    fn an_operand_is_solid_only_if_it_has_no_gap() {
+        assert_eq!(solid(&[(3, 5), (5, 1)]), 15);
+        assert_eq!(solid(&[(2, 5), (3, 10), (5, 1)]), 30, "transposed");
+        assert_eq!(solid(&[(2, 5), (9, 0), (5, 1)]), 10, "broadcast");
+        assert_eq!(solid(&[(3, 2), (5, 1)]), 9, "overlapping");
+        assert_eq!(solid(&[(3, 6), (5, 1)]), 0, "padded");
+        assert_eq!(solid(&[(2, 20), (3, 5), (5, 1)]), 0, "narrowed");
+        assert_eq!(solid(&[(3, 1), (0, 1)]), 0, "empty");
     }
 }

@@ -5,14 +5,16 @@ use candle_core::{DType, Result};
 use super::params::{Operand, PARTIALS_IN, PARTIALS_OUT, Params, SLOTS, phase};
 use super::plan::{Limits, Plan, Team, WARP, Work};
 use super::tuning::Tuning;
-use super::variant::{Family, Tile, Variant};
-use super::{Binding, Gpu, Launch};
+use super::variant::{Access, Family, Tile, Variant};
+use super::{Binding, Gpu, Launch, work};
 use crate::backend::error;
-use crate::job::kernels::{OUT, X, loss};
+use crate::job::kernels::OUT;
 use crate::job::{self, Job, Kernel, Memory};
 
 /// No state has more wide values.
 const STATE_VALUES: usize = 8;
+/// The bytes that a warp's short rows may leave free on the stage, to align it with the output.
+const STAGE_SLACK: usize = 128;
 
 /// What the kernel of log-probabilities leaves for the one that picks the top k.
 const CHUNK_MAXIMA: usize = 1;
@@ -22,9 +24,10 @@ const TOKENS_AT_ONCE: usize = 4;
 
 pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
     let tuning = Tuning::current();
-    let (variant, tile, limits) = gpu.kernel(wanted_variant(&job, &tuning))?;
+    let (variant, tile) = work::kernel(&job, &tuning, G::kernel);
+    let limits = gpu.limits(variant)?;
     let (work, wide, params) = (
-        work(&job, variant, &tile, &tuning),
+        work::work(&job, variant, &tile, &tuning),
         job.wide(),
         Params::new(&job)?,
     );
@@ -63,68 +66,6 @@ pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
     }
 }
 
-fn wanted_variant<B>(job: &Job<B>, tuning: &Tuning) -> Variant {
-    let mut variant = Variant::of(job);
-    let bytes = variant.dtype.size_in_bytes();
-    let short = job.rows.run.size < tuning.ragged_bytes / bytes;
-    variant.packed &= !short || (tuning.ragged_bytes < usize::MAX && lead_in(job, 16 / bytes) == 0);
-    let has_full = matches!(job.kernel, Kernel::Softmax(_) | Kernel::Loss(_));
-    variant.full |= has_full && tuning.always_full != 0;
-    variant
-}
-
-/// The most columns by which a segment starts after the pack that holds its first. Packs are
-/// aligned to the output if there is one.
-fn lead_in<B>(job: &Job<B>, pack: usize) -> usize {
-    let slot = if job.dtype(OUT).is_some() { OUT } else { X };
-    let axes = job.rows.outer.iter().chain(&job.rows.segments);
-    let strides = axes.fold(pack, |bits, axis| bits | axis.strides[slot]);
-    let step = 1 << strides.trailing_zeros();
-    let offset = job.operands[slot].as_ref().map_or(0, |it| it.offset);
-    pack - step + offset % step
-}
-
-fn work<B>(job: &Job<B>, variant: Variant, tile: &Tile, tuning: &Tuning) -> Work {
-    let rows = &job.rows;
-    let whole_warps = variant.family == Family::LogProbs;
-    let slot = if job.dtype(OUT).is_some() { OUT } else { X };
-    let apart = |slot: usize| {
-        let nearer = |axis: &&job::Axis| axis.strides[slot] < rows.run.strides[slot];
-        rows.outer.last().filter(nearer).map(|axis| axis.size)
-    };
-    let (left, right) = match job.kernel {
-        Kernel::Softmax(options) => (options.left, options.right),
-        _ => (usize::MAX, usize::MAX),
-    };
-    // With the query itself, and the pack that it may start in.
-    let band = left.saturating_add(right).saturating_add(tile.pack);
-    let sharded = matches!(job.kernel, Kernel::Loss(_)) && job.dtype(loss::SHARDS).is_some();
-    let (folds, stores) = (variant.family != Family::Convert && !sharded, slot == OUT);
-    let grain = tile.pack
-        * if stores && tile.pack > 1 {
-            tuning.grain_packs
-        } else {
-            1
-        };
-    let lead_in = usize::from(!whole_warps) * lead_in(job, grain);
-    let cols = usize::from(folds || stores) * (rows.run.size + lead_in);
-    Work {
-        rows: rows.count(),
-        segments: rows.segment_count(),
-        cols,
-        live_cols: cols.min(band),
-        ragged: lead_in > 0 || (left < usize::MAX && tile.pack > 1),
-        element_bytes: variant.dtype.size_in_bytes(),
-        side_by_side: apart(slot)
-            .filter(|_| !whole_warps && !variant.packed)
-            .unwrap_or(1),
-        whole_warps,
-        full: variant.full,
-        folds,
-        stores,
-    }
-}
-
 struct Sequence<'a, G: Gpu<'a>> {
     gpu: G,
     op: &'static str,
@@ -140,9 +81,10 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
     fn walk(&mut self, plan: &Plan, tile: &Tile) -> Result<()> {
         let when = |condition: bool, phase: u32| if condition { phase } else { 0 };
         let store = when(self.work.stores, phase::STORE);
-        // A plain kernel that only reads has enough loads in flight without this.
-        let ahead = plan.batches > 1 && (plan.stash_batches > 0 || self.work.full);
-        let fold = when(self.work.folds, phase::FOLD | when(ahead, phase::PREFETCH));
+        let fold = when(
+            self.work.folds,
+            phase::FOLD | when(plan.prefetches, phase::PREFETCH),
+        );
         if plan.parts() == 1 || plan.clustered || !self.work.folds {
             return self.start(
                 plan,
@@ -205,10 +147,10 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         let threads = threads.next_power_of_two();
         let variant = Variant {
             family: Family::TopK,
-            packed: false,
+            access: Access::Single,
             ..self.launch.variant
         };
-        self.launch.variant = self.gpu.kernel(variant)?.0;
+        self.launch.variant = G::kernel(variant).0;
         self.launch.params.walk.phases = 0;
         let candidates = (threads + options.top_k) * 2 * self.wide.size_in_bytes();
         self.queue([self.work.rows, 1, 1], threads, candidates)
@@ -246,7 +188,7 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.phases = phases;
         walk.lanes = team.lanes as u32;
         walk.abreast_log2 = team.abreast.ilog2();
-        walk.lane_bits = if whole_block { 31 } else { team.lanes.ilog2() };
+        walk.lane_bits = team.lanes.next_power_of_two().ilog2();
         walk.block_rows = team.block_rows() as u32;
         walk.stash_offset = (exchange / 16) as u32;
         walk.stash_batches = plan.stash_batches as u32;
@@ -254,11 +196,18 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.lane_reciprocal = (1usize << 24).div_ceil(team.lanes) as u32;
 
         let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;
+        let shared_bytes = match self.work.short {
+            true => {
+                team.block_threads / WARP * STAGE_SLACK
+                    + team.block_rows() * self.work.staged_bytes()
+            }
+            false => exchange + stash,
+        };
         let blocks = self.work.rows.div_ceil(team.block_rows());
         self.queue(
             [blocks, plan.pieces, plan.groups],
             team.block_threads,
-            exchange + stash,
+            shared_bytes,
         )
     }
 

@@ -22,6 +22,12 @@ macro_rules! table {
 }
 
 table! {
+    /// A row that one batch of this many lanes holds takes the kernel for short rows.
+    short_lanes: 16,
+    /// A wider one takes a whole warp there, which pays only if it would fill this many lanes.
+    short_warp_lanes: 23,
+    /// The block for those. With a smaller one, the narrowest rows wait for blocks to be started.
+    short_block: 128,
     /// A shorter row that starts at any alignment is mostly head and tail, so it goes by elements.
     ragged_bytes: 48,
     /// 1 takes the kernel that has every option even where none is set, which only tests want.
@@ -40,8 +46,8 @@ table! {
     abreast: 32,
     /// A thread that holds its share of a row takes at least this much, to pay for its set-up.
     thread_bytes: 96,
-    /// The same for a kernel with every option, whose set-up costs more.
-    full_thread_bytes: 192,
+    /// The same for the loss's gradient and a kernel with every option, whose set-up costs more.
+    costly_thread_bytes: 256,
     /// The block for a wide row. Several to a multiprocessor let one load while another stores.
     holding_threads: 128,
     /// The block for a row that a cluster of those cannot hold, or when the GPU is nearly idle.
@@ -53,7 +59,11 @@ table! {
     /// The same for a kernel with every option, of which only two such blocks would fit at once.
     full_streaming_threads: 64,
     /// A thread that holds nothing takes this many batches, to spread the cost of the merge.
-    streaming_batches: 4,
+    streaming_batches: 2,
+    /// The same for single elements, whose rows abreast cost more to merge.
+    single_streaming_batches: 8,
+    /// A segment is cut into no pieces that leave a thread fewer, since their states must meet too.
+    piece_batches: 4,
     /// It takes fewer where that would leave fewer waves than this, of which the last is part idle.
     least_waves: 2,
     /// The largest cluster. Larger ones wait longer for a place.
@@ -61,11 +71,11 @@ table! {
     /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.
     cluster_waves: 4,
     /// The same for blocks that meet through memory, which costs them less than a cluster does.
-    split_waves: 16,
-    /// A smaller piece of a row is not worth a block of its own.
+    split_waves: 8,
+    /// A smaller piece of a row is not worth a block of its own, unless it has a batch for each thread.
     piece_bytes: 8192,
     /// On an idle GPU, more batches a thread than this take longer than a second launch.
-    split_batches: 8,
+    split_batches: 4,
     /// With more partial states a lane, a launch of their own merges them once for all blocks.
     gather_partials: 2,
     /// The block that picks the top k. Its work grows with the square of this.

@@ -20,15 +20,33 @@ pub enum Family {
     Convert,
 }
 
+/// How a kernel moves its columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// Single elements, at any stride.
+    Single,
+    /// Several neighbouring columns at a time.
+    Packed,
+    /// The same, for rows that one batch of a warp holds, and that follow each other in the output.
+    Short,
+}
+
+/// Which of the options that cost something for each element a kernel has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Extras {
+    None,
+    /// A softmax's one mask, of flags or in the input's dtype.
+    Mask,
+    All,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub family: Family,
     /// Of the input, or for a total and a conversion the wide dtype.
     pub dtype: DType,
-    /// Moves several neighbouring columns at a time, rather than single elements at any stride.
-    pub packed: bool,
-    /// Has the options that cost something for each element.
-    pub full: bool,
+    pub access: Access,
+    pub extras: Extras,
 }
 
 /// What one thread of a kernel takes at a time: a batch of `packs` packs of `pack` columns.
@@ -68,8 +86,22 @@ impl Family {
     }
 }
 
+impl Access {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Single => "single",
+            Self::Packed => "packed",
+            Self::Short => "short",
+        }
+    }
+
+    fn packed_if(dense: bool) -> Self {
+        if dense { Self::Packed } else { Self::Single }
+    }
+}
+
 impl Variant {
-    /// The fastest kernel that can run `job`.
+    /// The fastest kernel that can run `job` whatever the width of its rows.
     pub fn of<B>(job: &Job<B>) -> Self {
         let bound = |slot| job.dtype(slot).is_some();
         let dtype = job.dtype(X).unwrap_or(job.wide());
@@ -80,47 +112,56 @@ impl Variant {
         let plain = |family| Self {
             family,
             dtype,
-            packed: dense(X) && dense(OUT),
-            full: false,
+            access: Access::packed_if(dense(X) && dense(OUT)),
+            extras: Extras::None,
         };
         let widened = |family| Self {
             family,
             dtype: job.wide(),
-            packed: false,
-            full: false,
+            access: Access::Single,
+            extras: Extras::None,
         };
 
         match job.kernel {
             Kernel::Softmax(options) => {
                 use softmax::{BIAS, DROP, KEEP, SLOPES, UPSTREAM};
+                let masks = [BIAS, KEEP, DROP].into_iter().filter(|&slot| bound(slot));
+                let rare = segmented
+                    || options.cap.is_some()
+                    || bound(SLOPES)
+                    || [OUT, UPSTREAM, BIAS].into_iter().any(differs);
                 Self {
                     family: match options.pass {
                         softmax::Pass::Forward => Family::Softmax,
                         _ => Family::SoftmaxGradient,
                     },
                     dtype,
-                    packed: !segmented
-                        && [X, OUT, UPSTREAM, BIAS, KEEP, DROP].into_iter().all(dense),
-                    full: segmented
-                        || options.cap.is_some()
-                        || [SLOPES, BIAS, KEEP, DROP].into_iter().any(bound)
-                        || differs(OUT)
-                        || differs(UPSTREAM),
+                    access: Access::packed_if(
+                        !segmented && [X, OUT, UPSTREAM, BIAS, KEEP, DROP].into_iter().all(dense),
+                    ),
+                    extras: match (rare, masks.count()) {
+                        (false, 0) => Extras::None,
+                        (false, 1) => Extras::Mask,
+                        _ => Extras::All,
+                    },
                 }
             }
             Kernel::Loss(options) => {
                 let soft = options.targets == Targets::Probabilities;
-                let plain = plain(or_gradient(Family::Loss, Family::LossGradient));
+                let full = segmented
+                    || soft
+                    || options.smoothing != 0.
+                    || options.cap.is_some()
+                    || [loss::BIAS, loss::SUMMARY, loss::SHARDS]
+                        .into_iter()
+                        .any(bound);
                 Self {
-                    packed: plain.packed && (!soft || dense(loss::TARGETS)),
-                    full: segmented
-                        || soft
-                        || options.smoothing != 0.
-                        || options.cap.is_some()
-                        || [loss::BIAS, loss::SUMMARY, loss::SHARDS]
-                            .into_iter()
-                            .any(bound),
-                    ..plain
+                    family: or_gradient(Family::Loss, Family::LossGradient),
+                    dtype,
+                    access: Access::packed_if(
+                        dense(X) && dense(OUT) && (!soft || dense(loss::TARGETS)),
+                    ),
+                    extras: if full { Extras::All } else { Extras::None },
                 }
             }
             Kernel::Moments(_) => plain(or_gradient(Family::Moments, Family::MomentsGradient)),
@@ -133,11 +174,15 @@ impl Variant {
     /// The kernel's name in its source, such as `softmax_bf16_packed_full`.
     pub fn name(&self) -> String {
         let (family, dtype) = (self.family.name(), self.dtype.as_str());
-        let access = if self.packed { "packed" } else { "single" };
-        let full = if self.full { "_full" } else { "" };
+        let access = self.access.name();
+        let extras = match self.extras {
+            Extras::None => "",
+            Extras::Mask => "_masked",
+            Extras::All => "_full",
+        };
         match self.family {
             Family::TopK => format!("{family}_{dtype}"),
-            _ => format!("{family}_{dtype}_{access}{full}"),
+            _ => format!("{family}_{dtype}_{access}{extras}"),
         }
     }
 }

@@ -14,7 +14,7 @@ use candle_core::{DType, Result};
 
 use crate::backend::ensure;
 use crate::gpu::plan::Limits;
-use crate::gpu::variant::{Tile, Variant};
+use crate::gpu::variant::{Access, Tile, Variant};
 use crate::gpu::{self, Gpu};
 use crate::job::{Job, SLOTS};
 
@@ -36,13 +36,16 @@ fn run<'a, G: Gpu<'a>>(gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
     gpu::run(gpu, job)
 }
 
-/// Each kernel has every option, and takes every dtype.
-fn kernel(wanted: Variant) -> (Variant, Tile, Limits) {
-    let pack = if wanted.packed { source::PACK } else { 1 };
+/// Each kernel has every option, and takes every dtype and width.
+fn kernel(wanted: Variant) -> (Variant, Tile) {
+    let (access, pack) = match wanted.access {
+        Access::Single => (Access::Single, 1),
+        Access::Packed | Access::Short => (Access::Packed, source::PACK),
+    };
     let tile = Tile {
         pack,
         packs: source::ELEMENTS / pack,
         kept_bytes: source::ELEMENTS * size_of::<f32>(),
     };
-    (wanted, tile, LIMITS)
+    (Variant { access, ..wanted }, tile)
 }

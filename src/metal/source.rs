@@ -46,9 +46,8 @@ pub fn agrees(what: &str, value: usize) -> String {
 /// The entry point in `metal/kernels.metal`.
 pub fn name(variant: Variant) -> String {
     let family = variant.family.name();
-    match (variant.family, variant.packed) {
-        (Family::TopK, _) => family.into(),
-        (_, true) => format!("{family}_packed"),
-        (_, false) => format!("{family}_single"),
+    match variant.family {
+        Family::TopK => family.into(),
+        _ => format!("{family}_{}", variant.access.name()),
     }
 }

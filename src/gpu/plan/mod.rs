@@ -4,6 +4,8 @@ use super::tuning::Tuning;
 use super::variant::Tile;
 
 pub const WARP: usize = 32;
+/// The packs in a line of the cache. A warp's load takes a turn for each line that it touches.
+const LINE_PACKS: usize = 8;
 /// A kernel counts the columns of its piece in 32 bits.
 const MOST_PIECE_COLS: usize = 1 << 30;
 /// The second and third dims of a grid are short.
@@ -33,14 +35,18 @@ pub struct Work {
     /// The most of them that a window lets a row read.
     pub live_cols: usize,
     pub element_bytes: usize,
+    /// The kernel is one for short rows.
+    pub short: bool,
     /// Whether what is read of a segment may start within a pack.
     pub ragged: bool,
     /// How many rows lie side by side in memory, if the columns do not. Otherwise 1.
     pub side_by_side: usize,
     /// The kernel needs whole warps on a row.
     pub whole_warps: bool,
-    /// The kernel has every option.
+    /// The kernel has options that cost something for each element.
     pub full: bool,
+    /// Each thread has much to do for its row, beside the elements.
+    pub costly_rows: bool,
     pub folds: bool,
     pub stores: bool,
 }
@@ -66,6 +72,15 @@ pub struct Plan {
     /// The batches that a thread takes of one segment, and how many of those it stashes.
     pub batches: usize,
     pub stash_batches: usize,
+    /// Whether a thread asks the cache for each batch one ahead.
+    pub prefetches: bool,
+}
+
+impl Work {
+    /// The shared memory that the output of a short row takes.
+    pub fn staged_bytes(&self) -> usize {
+        usize::from(self.stores) * self.cols * self.element_bytes
+    }
 }
 
 impl Team {
@@ -89,7 +104,8 @@ impl Team {
     }
 
     pub fn block_rows(&self) -> usize {
-        self.block_threads / self.lanes
+        let threads = self.lanes * self.abreast;
+        (self.block_threads / threads.max(WARP)) * (WARP / threads).max(1) * self.abreast
     }
 }
 
@@ -114,7 +130,15 @@ impl Plan {
             abreast,
             batches: work.live_cols.div_ceil(tile.batch()).max(1),
         };
-        planner.in_one_launch().unwrap_or_else(|| planner.split())
+        if work.short {
+            return planner.short();
+        }
+        let mut plan = planner.in_one_launch().unwrap_or_else(|| planner.split());
+        // A plain kernel that only reads has enough loads in flight without, and so have blocks
+        // that all start at once.
+        let idles = (plan.stash_batches > 0 || work.full) && !planner.has_few_waves();
+        plan.prefetches = plan.batches > 1 && idles;
+        plan
     }
 
     /// The blocks that share a row.
@@ -124,6 +148,32 @@ impl Plan {
 }
 
 impl Planner<'_> {
+    /// As few lanes as hold a short row, since each pays for the row's set-up again.
+    fn short(&self) -> Plan {
+        let (work, tuning) = (self.work, self.tuning);
+        let packs = work.live_cols.div_ceil(self.tile.pack);
+        let lanes = packs
+            .div_ceil(self.tile.packs)
+            .max(tuning.reading_lanes.min(1 + packs / LINE_PACKS))
+            .max(work.staged_bytes().div_ceil(self.limits.stash_bytes));
+        Plan {
+            // The teams of a warp share out the lanes that are left over.
+            team: Team {
+                lanes: WARP / (WARP / lanes).max(1),
+                abreast: 1,
+                block_threads: tuning.short_block.min(self.limits.block_threads),
+            },
+            pieces: 1,
+            piece_cols: work.cols,
+            groups: 1,
+            group_segments: 1,
+            clustered: false,
+            batches: 1,
+            stash_batches: 0,
+            prefetches: false,
+        }
+    }
+
     /// A row goes to part of a warp, a block or a cluster, unless that leaves the GPU idle for long.
     fn in_one_launch(&self) -> Option<Plan> {
         let (work, tuning) = (self.work, self.tuning);
@@ -165,7 +215,7 @@ impl Planner<'_> {
         let wanted = self.wanted_parts(lanes, tuning.cluster_waves);
         let mut pieces = pieces.max(self.useful_pieces(wanted));
         // Blocks spread evenly only in clusters of a power of two, which matters over few waves.
-        if self.all_batches() <= self.full_wave() * tuning.least_waves {
+        if self.has_few_waves() {
             pieces = pieces.next_power_of_two();
         }
         // If the GPU has a thread for every batch, nothing is gained by taking them in turn.
@@ -179,13 +229,19 @@ impl Planner<'_> {
     /// The lanes and pieces that hold a row, or as much of it as a cluster can.
     fn holding(&self, depth: usize, cluster: usize) -> (usize, usize) {
         let (work, tuning) = (self.work, self.tuning);
-        let share = [tuning.thread_bytes, tuning.full_thread_bytes][usize::from(work.full)];
+        let usual = self.lanes_in(tuning.holding_threads);
+        // One batch a thread needs no stash, and is best where it leaves few lanes idle.
+        let fills_warps = self.batches * 8 >= self.batches.next_multiple_of(WARP) * 7;
+        if self.batches <= usual && fills_warps && !work.costly_rows {
+            return (self.batches, 1);
+        }
+        let share =
+            [tuning.thread_bytes, tuning.costly_thread_bytes][usize::from(work.costly_rows)];
         let threads = match (self.bytes() / share).max(1) {
             few @ ..WARP => 1 << few.ilog2(),
             many => many / WARP * WARP,
         };
         // One block grows by half rather than become a cluster.
-        let usual = self.lanes_in(tuning.holding_threads);
         let pieces = match self.batches <= usual * depth * 3 / 2 {
             true => 1,
             false => self.batches.div_ceil(usual * depth).min(cluster),
@@ -193,17 +249,27 @@ impl Planner<'_> {
         let needed = self.batches.div_ceil(pieces * depth);
         let lanes = needed.max((threads / self.abreast / pieces).min(usual));
         let lanes = lanes.min(self.lanes_in(tuning.most_threads));
-        (lanes, self.batches.div_ceil(lanes * depth).max(pieces))
+        let pieces = self.batches.div_ceil(lanes * depth).max(pieces);
+        // No more lanes than take as many turns, so that the last batch is not nearly empty.
+        let turns = self.batches.div_ceil(pieces * lanes);
+        (self.batches.div_ceil(pieces * turns), pieces)
     }
 
-    /// A power of two, so that blocks fill a multiprocessor.
+    fn streaming_batches(&self) -> usize {
+        match self.tile.pack {
+            1 => self.tuning.single_streaming_batches,
+            _ => self.tuning.streaming_batches,
+        }
+    }
+
+    /// A power of two up to a whole block, so that blocks fill a multiprocessor.
     fn streaming_lanes(&self) -> usize {
         let tuning = self.tuning;
         let depth = self.all_batches() / (self.full_wave() * tuning.least_waves);
-        let depth = depth.min(tuning.streaming_batches) / self.work.segments;
+        let depth = depth.min(self.streaming_batches()) / self.work.segments;
         let block =
             [tuning.streaming_threads, tuning.full_streaming_threads][usize::from(self.work.full)];
-        let most = 1 << self.lanes_in(block).ilog2();
+        let most = self.lanes_in(block);
         match depth {
             ..=1 => self.batches.min(most),
             _ => most.min(1 << (self.batches.div_ceil(depth) + 1).ilog2()),
@@ -253,6 +319,7 @@ impl Planner<'_> {
             clustered: false,
             batches: batches.div_ceil(team.lanes),
             stash_batches: 0,
+            prefetches: false,
         }
     }
 
@@ -269,6 +336,10 @@ impl Planner<'_> {
         self.limits.processors * self.limits.resident_threads
     }
 
+    fn has_few_waves(&self) -> bool {
+        self.all_batches() <= self.full_wave() * self.tuning.least_waves
+    }
+
     fn all_batches(&self) -> usize {
         let segments = self.work.rows.saturating_mul(self.work.segments);
         segments.saturating_mul(self.batches)
@@ -282,14 +353,20 @@ impl Planner<'_> {
 
     /// The parts of each row that would keep the whole GPU busy.
     fn wanted_parts(&self, lanes: usize, waves: usize) -> usize {
-        let (wave, tuning) = (self.full_wave(), self.tuning);
-        let threads = self.all_batches() / tuning.streaming_batches;
+        let wave = self.full_wave();
+        let batches = match self.work.segments {
+            1 => self.streaming_batches().max(self.tuning.piece_batches),
+            _ => self.streaming_batches(),
+        };
+        let threads = self.all_batches() / batches;
         let threads = threads.clamp(wave, wave * waves);
         (threads / self.work.rows.saturating_mul(lanes)).max(1)
     }
 
     fn useful_pieces(&self, wanted: usize) -> usize {
-        wanted.min(self.bytes() / self.tuning.piece_bytes).max(1)
+        let full_blocks = self.batches * self.abreast / self.tuning.streaming_threads;
+        let worthwhile = full_blocks.max(self.bytes() / self.tuning.piece_bytes);
+        wanted.min(worthwhile).max(1)
     }
 }
 

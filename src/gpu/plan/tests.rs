@@ -26,10 +26,12 @@ fn softmax(rows: usize, cols: usize) -> Work {
         cols,
         live_cols: cols,
         element_bytes: 2,
+        short: false,
         ragged: !cols.is_multiple_of(8),
         side_by_side: 1,
         whole_warps: false,
         full: false,
+        costly_rows: false,
         folds: true,
         stores: true,
     }
@@ -96,5 +98,31 @@ fn one_huge_row_fills_the_gpu() {
             plan.parts() >= 2 * limits.processors && !plan.clustered,
             "{plan:?}"
         );
+    }
+}
+
+#[test]
+fn a_short_row_is_one_batch_of_a_team_that_shares_a_warp() {
+    for cols in 1..=WARP * HALVES.batch() {
+        for (live_cols, limits) in [(cols, HOPPER), (cols.min(9), TURING)] {
+            let work = Work {
+                short: true,
+                live_cols,
+                ..softmax(1000, cols)
+            };
+            let team = plan(&work, &limits).team;
+            assert!(
+                team.lanes <= WARP && team.lanes * HALVES.batch() >= live_cols,
+                "{cols}: {team:?}"
+            );
+            assert_eq!(
+                team.block_rows(),
+                team.block_threads / WARP * (WARP / team.lanes)
+            );
+            assert!(
+                team.block_rows() * work.staged_bytes() <= 32 << 10,
+                "{cols}: {team:?}"
+            );
+        }
     }
 }

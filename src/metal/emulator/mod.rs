@@ -133,8 +133,12 @@ impl<'a> Gpu<'a> for Emulator {
     type Storage = CpuStorage;
     type Buffer = Buffer;
 
-    fn kernel(&self, wanted: Variant) -> Result<(Variant, Tile, Limits)> {
-        Ok(super::kernel(wanted))
+    fn kernel(wanted: Variant) -> (Variant, Tile) {
+        super::kernel(wanted)
+    }
+
+    fn limits(&self, _: Variant) -> Result<Limits> {
+        Ok(super::LIMITS)
     }
 
     fn read(&mut self, storage: &'a CpuStorage) -> Result<Buffer> {

@@ -6,6 +6,7 @@ mod gradients;
 mod layouts;
 mod masks;
 mod precision;
+mod short_rows;
 mod widths;
 
 use anyhow::Result;

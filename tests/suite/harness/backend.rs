@@ -73,7 +73,7 @@ impl Backend {
     }
 
     fn with_hooks(&self, f: &mut dyn FnMut()) {
-        let mut forced = || match self.strategies[0] {
+        let forced = || match self.strategies[0] {
             Some(strategy) => testing::with_strategy(strategy, &mut *f),
             None => f(),
         };
@@ -81,7 +81,7 @@ impl Backend {
         if self.kind == Kind::Emulator {
             return testing::with_metal_emulator(forced);
         }
-        forced()
+        testing::with_poisoned_products(forced)
     }
 
     /// This back end with no strategy forced, for inputs that reach one by their size.

@@ -98,7 +98,11 @@ impl Backend {
         count: usize,
         check: &(dyn Fn(usize) -> Result<()> + Sync),
     ) -> Result<()> {
-        let threads = std::thread::available_parallelism()?.get().div_ceil(4);
+        // A sanitizer loses track of launches that come from several threads.
+        let threads = match is_small_run() {
+            true => 1,
+            false => std::thread::available_parallelism()?.get().div_ceil(4),
+        };
         let failures = Mutex::new(Failures::default());
         let work = |first: usize| {
             for outcome in (first..count).step_by(threads).map(check) {

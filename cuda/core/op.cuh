@@ -1,0 +1,43 @@
+// What a walk asks of an op. Every walk loads, folds into a state, merges, finishes and stores.
+//
+// An op is built for a piece of a row, and has:
+//   Shape, Kept, State       its tile, what it holds of one, and the monoid that it folds into
+//   Op(params, row, lane)
+//   live                     the columns that it reads; it stores `outside` to the others
+//   load(tile), fold(kept, tile), merge(a, b)
+//   finish(state)            the row's result, for `report(result)` and `store(kept, tile, result)`
+#pragma once
+
+#include "row.cuh"
+
+namespace fused {
+
+// What an op has unless it says otherwise.
+struct OpDefaults {
+    static constexpr bool FOLDS = true, STORES = true, FILLS = false, SEGMENTS = true;
+    // Packs start at the row's first column, and those of a warp stay neighbours.
+    static constexpr bool IN_CHUNKS = false;
+
+    // Waits for what the constructor asked of memory, and may then empty `live`. A short row's
+    // load comes first, so that the two overlap.
+    FUSED_INLINE void narrow(int) {}
+    FUSED_INLINE void prefetch(Range, int) const {}
+    // Adds to a thread's state what does not come from its tiles.
+    template <class State> FUSED_INLINE void seal(State&) const {}
+    template <class Result> FUSED_INLINE void report(const Result&) const {}
+};
+
+// 16 bytes of T at a time, or single elements at any stride. src/cuda/kernels.rs mirrors these.
+template <class T, int Packs> using Packed = Tile<16 / sizeof(T), Packs>;
+template <class T, int Packs> using Short = Tile<16 / sizeof(T), Packs, true>;
+template <int Elements> using Single = Tile<1, Elements>;
+
+// The host lets a kernel start before the one ahead of it has ended, which hides the launch.
+FUSED_INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace fused
