@@ -28,19 +28,22 @@ sanitize() {
   local skipped=(--skip memory:: --skip nccl::)
   # Where a graph uses one address for two allocations in turn, memcheck holds both to the last size.
   [[ $tool != memcheck ]] || skipped+=(--skip graphs::)
-  # racecheck looks within one kernel at a time, and has complaints of its own about cuBLAS's.
-  local kernels=()
-  [[ $tool != racecheck ]] || kernels=(--kernel-name 'regex=^(softmax|loss|moments|log_probs|top_k|total|convert)_')
   # A tool takes gigabytes of the GPU for launches that are queued or come from several threads,
   # and loses track of them when it runs out.
-  compute-sanitizer --tool "$tool" --error-exitcode 99 --target-processes all --print-limit 20 \
-    --force-synchronization-limit 1 --report-api-errors no --show-backtrace device "${kernels[@]}" "${options[@]}" \
+  compute-sanitizer --tool "$tool" --target-processes all --print-limit 100000 \
+    --force-synchronization-limit 1 --report-api-errors no --show-backtrace device "${options[@]}" \
     "$binary" --test-threads 1 "${filters[@]}" "${skipped[@]}" >"$log" 2>&1 || verdict=FAILED
-  grep -q '^test result: ok\. [1-9]' "$log" || verdict=FAILED
+  grep -q '^test result: ok\. [1-9]' "$log" && grep -q '^========= .*SUMMARY' "$log" || verdict=FAILED
+
+  # racecheck faults cuBLAS's own nvjet kernels, and crashes them if it is told to leave them out.
+  local reports
+  reports=$(grep -E '=========  *[^ ]' "$log" |
+    grep -vE 'COMPUTE-SANITIZER$|SUMMARY: [0-9]+ (errors?$|hazards?)|(Race reported between|  and) .* access at nvjet_') || true
+  [[ -z $reports ]] || verdict=FAILED
 
   echo "$tool: $verdict in $((SECONDS - started)) s ($log)"
-  grep -E '^test result|SUMMARY' "$log" || true
-  grep -E -m 16 '=========  *[^ ]|FAILED$' "$log" | grep -vE 'SUMMARY|COMPUTE-SANITIZER' | cut -c -200 || true
+  grep -E '^test result|FAILED$' "$log" || true
+  [[ -z $reports ]] || head -n 16 <<<"$reports" | cut -c -200
   [[ $verdict == clean ]]
 }
 

@@ -26,7 +26,7 @@ table! {
     short_lanes: 16,
     /// A wider one takes a whole warp there, which pays only if it would fill this many lanes.
     short_warp_lanes: 23,
-    /// The block for those. With a smaller one, the narrowest rows wait for blocks to be started.
+    /// The block for short rows. With a smaller one, the narrowest wait for blocks to be started.
     short_block: 128,
     /// A shorter row that starts at any alignment is mostly head and tail, so it goes by elements.
     ragged_bytes: 48,
@@ -46,7 +46,7 @@ table! {
     abreast: 32,
     /// A thread that holds its share of a row takes at least this much, to pay for its set-up.
     thread_bytes: 96,
-    /// The same for the loss's gradient and a kernel with every option, whose set-up costs more.
+    /// The same for the loss's gradient and a kernel with extras, whose set-up costs more.
     costly_thread_bytes: 256,
     /// The block for a wide row. Several to a multiprocessor let one load while another stores.
     holding_threads: 128,
@@ -54,18 +54,18 @@ table! {
     most_threads: 512,
     /// The batches that a thread may keep in shared memory, which it takes from the L1 cache.
     stash_batches: 3,
-    /// The block for a row that is not held, since nothing is stored or it is read twice.
+    /// The largest block for a row that is not held, since nothing is stored or it is read twice.
     streaming_threads: 256,
-    /// The same for a kernel with every option, of which only two such blocks would fit at once.
+    /// The same for a kernel with extras, of which only two such blocks would fit at once.
     full_streaming_threads: 64,
     /// A thread that holds nothing takes this many batches, to spread the cost of the merge.
     streaming_batches: 2,
     /// The same for single elements, whose rows abreast cost more to merge.
     single_streaming_batches: 8,
-    /// A segment is cut into no pieces that leave a thread fewer, since their states must meet too.
-    piece_batches: 4,
     /// It takes fewer where that would leave fewer waves than this, of which the last is part idle.
     least_waves: 2,
+    /// A segment is cut into no pieces that leave a thread fewer batches: their states must meet too.
+    piece_batches: 4,
     /// The largest cluster. Larger ones wait longer for a place.
     cluster: 16,
     /// Rows are cut until the GPU is filled this many times over, so that the last wave is short.
@@ -75,7 +75,7 @@ table! {
     /// A smaller piece of a row is not worth a block of its own, unless it has a batch for each thread.
     piece_bytes: 8192,
     /// On an idle GPU, more batches a thread than this take longer than a second launch.
-    split_batches: 4,
+    split_batches: 8,
     /// With more partial states a lane, a launch of their own merges them once for all blocks.
     gather_partials: 2,
     /// The block that picks the top k. Its work grows with the square of this.

@@ -195,7 +195,9 @@ impl Planner<'_> {
         let mut plan = self.spread(lanes, pieces, cluster);
 
         let threads = work.rows.saturating_mul(plan.team.lanes * plan.parts());
-        let slow = plan.batches.saturating_mul(plan.group_segments) > tuning.split_batches;
+        // A batch of single elements takes about twice as long.
+        let patience = tuning.split_batches / if self.tile.pack == 1 { 2 } else { 1 };
+        let slow = plan.batches.saturating_mul(plan.group_segments) > patience;
         if (threads < self.full_wave() / 2 && slow) || plan.piece_cols > MOST_PIECE_COLS {
             return None;
         }
@@ -262,14 +264,16 @@ impl Planner<'_> {
         }
     }
 
-    /// A power of two up to a whole block, so that blocks fill a multiprocessor.
+    /// A power of two, or an even share of a multiprocessor, so that blocks fill one.
     fn streaming_lanes(&self) -> usize {
         let tuning = self.tuning;
         let depth = self.all_batches() / (self.full_wave() * tuning.least_waves);
         let depth = depth.min(self.streaming_batches()) / self.work.segments;
         let block =
             [tuning.streaming_threads, tuning.full_streaming_threads][usize::from(self.work.full)];
-        let most = self.lanes_in(block);
+        let resident = self.limits.resident_threads;
+        let share = resident / resident.div_ceil(block) / WARP * WARP;
+        let most = self.lanes_in(share.max(block.min(WARP)));
         match depth {
             ..=1 => self.batches.min(most),
             _ => most.min(1 << (self.batches.div_ceil(depth) + 1).ilog2()),
