@@ -101,7 +101,12 @@ impl Softmax {
         pass: Pass,
     ) -> Result<Tensor> {
         check::backward(OP, xs, upstream, (self.result_dtype(xs.dtype()), xs.dims()))?;
-        check::shape(OP, "the result", result.dims(), xs.dims())?;
+        // A direct call of `bwd` may pass a stand-in, since the input alone is enough.
+        let is_result = result.shape() == xs.shape()
+            && result.dtype() == upstream.dtype()
+            && result.device().same_device(xs.device())
+            && ![xs.id(), upstream.id()].contains(&result.id());
+        let result = is_result.then_some(result);
         let mask = Held::maybe("the mask", mask);
         let upstream = Held::new("the upstream gradient", upstream);
         with_view!(OP, xs, |xs| self
@@ -112,7 +117,7 @@ impl Softmax {
         &self,
         xs: View<B>,
         mask: &Option<Held>,
-        result: &Tensor,
+        result: Option<&Tensor>,
         upstream: &Held,
         pass: Pass,
     ) -> Result<Tensor> {
@@ -129,7 +134,7 @@ impl Softmax {
         let direct = summed.is_empty() && wide(of.dtype()) == wide(xs.dtype());
 
         let mut terms = call.allocate(if direct { of.dtype() } else { wide(xs.dtype()) }, dims)?;
-        let result = Held::maybe("the result", xs.storage.reads_results().then_some(result));
+        let result = Held::maybe("the result", result.filter(|_| xs.storage.reads_results()));
         let job = call.job(dims, &reduced).each(X, xs).each(slot::BIAS, mask);
         let job = job.each(slot::UPSTREAM, call.view(upstream)?);
         let job = job.each(slot::RESULT, call.maybe_view(&result)?);

@@ -114,8 +114,9 @@ fn a_chain_of_ops_agrees_with_candle(b: &Backend) -> Result<()> {
 /// The CPU takes a softmax's gradient from the saved result, wherever that is safe.
 mod from_the_result {
     use anyhow::{Result, ensure};
+    use candle_core::CustomOp1;
     use candle_core::DType::{BF16, F32, F64};
-    use candle_fused::softmax_last_dim;
+    use candle_fused::{Softmax, softmax_last_dim};
 
     use crate::harness::{Array, Backend, Draw, INF, Input, NAN, gradient_of};
     use crate::ops::SoftmaxCase;
@@ -129,6 +130,7 @@ mod from_the_result {
             garbage_in_one_row_changes_no_bit_of_the_others,
             a_probability_of_zero_may_be_kept_or_dropped,
             a_huge_upstream_does_not_reach_a_dropped_position,
+            a_stand_in_for_the_result_is_not_read,
         ]
     );
 
@@ -195,6 +197,20 @@ mod from_the_result {
                 others.push(values);
             }
             ensure!(others[0] == others[1], "in {dtype:?}");
+        }
+        Ok(())
+    }
+
+    fn a_stand_in_for_the_result_is_not_read(b: &Backend) -> Result<()> {
+        let (xs, upstream) = (
+            b.tensor(&[2], &[0., 1.], F32)?,
+            b.tensor(&[2], &[1., 0.], F32)?,
+        );
+        for stand_in in [&xs, &upstream, &b.full(&[], 0., F32)?] {
+            b.known(&[0.196612, -0.196612], &|| {
+                let gradient = CustomOp1::bwd(&Softmax::new(), &xs, stand_in, &upstream)?;
+                Ok(gradient.expect("a softmax has a gradient"))
+            })?;
         }
         Ok(())
     }
