@@ -7,12 +7,13 @@ use super::{Axis, Job, Kernel, Memory, Operand, Rows, SLOTS};
 use crate::backend::{Backend, Call, View};
 
 /// Shapes must have been checked by now. A method that takes an `Option` skips a `None`, and
-/// the commonest are inlined, since each call would otherwise copy the builder.
+/// the commonest are inlined to make that free.
 pub struct JobBuilder<'a, B: Backend> {
     call: Call<'a, B>,
     /// Each dim, and whether it is reduced.
     axes: Vec<(Axis, bool)>,
-    operands: [Option<Operand<'a, B>>; SLOTS],
+    /// Boxed, since every method moves the builder.
+    operands: Box<[Option<Operand<'a, B>>; SLOTS]>,
 }
 
 impl<'a, B: Backend> JobBuilder<'a, B> {
@@ -21,7 +22,7 @@ impl<'a, B: Backend> JobBuilder<'a, B> {
         Self {
             call,
             axes: dims.iter().enumerate().map(axis).collect(),
-            operands: std::array::from_fn(|_| None),
+            operands: Box::default(),
         }
     }
 
@@ -147,20 +148,15 @@ impl<'a, B: Backend> JobBuilder<'a, B> {
     }
 
     pub fn run(self, kernel: Kernel) -> Result<()> {
-        let (mut kept, mut reduced) = (Vec::new(), Vec::new());
-        for (axis, is_reduced) in self.axes.iter().filter(|(axis, _)| axis.size != 1) {
-            if *is_reduced { &mut reduced } else { &mut kept }.push(*axis);
-        }
-        let rows = Rows::new(kept, reduced);
-        if rows.count() == 0 {
-            return Ok(());
-        }
         let job = Job {
             op: self.call.op,
             kernel,
-            rows,
-            operands: self.operands,
+            rows: Rows::of(&self.axes),
+            operands: *self.operands,
         };
+        if job.rows.count() == 0 {
+            return Ok(());
+        }
         B::run(self.call.device, job)
     }
 

@@ -51,6 +51,30 @@ impl Rows {
         }
     }
 
+    /// From each dim, and whether it is reduced.
+    #[inline]
+    pub fn of(axes: &[(Axis, bool)]) -> Self {
+        let (mut outer, mut segments, mut run) = (Vec::new(), Vec::new(), None);
+        for (axis, reduced) in axes.iter().filter(|(axis, _)| axis.size != 1) {
+            match reduced {
+                true => segments.extend(run.replace(axis)),
+                false => outer.push(*axis),
+            }
+        }
+        match run {
+            // The usual job has nothing to sort, and needs no list of its reduced dims.
+            Some(&run) if segments.is_empty() && run.size > 0 => Self {
+                outer: merge(outer),
+                segments,
+                run,
+            },
+            _ => {
+                segments.extend(run);
+                Self::new(outer, segments)
+            }
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.outer.iter().map(|axis| axis.size).product()
     }
@@ -65,6 +89,7 @@ impl Rows {
     }
 }
 
+#[inline]
 fn merge(mut axes: Vec<Axis>) -> Vec<Axis> {
     axes.retain(|axis| axis.size != 1);
     axes.dedup_by(|inner, outer| {

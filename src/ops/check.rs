@@ -1,16 +1,22 @@
 //! The checks that ops share. Each error says what it got and what it takes.
 
-use candle_core::{CpuStorage, DType, Layout, Result, Tensor};
+use candle_core::{CpuStorage, DType, Error, Layout, Result, Tensor};
 
 use crate::backend::{Backend, View, ensure, error};
 
 pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F64];
 pub const CLASS_IDS: &[DType] = &[DType::U8, DType::U32, DType::I32, DType::I64];
 
+#[inline]
 pub fn dtype(op: &str, name: &str, got: DType, takes: &[DType]) -> Result<()> {
-    if takes.contains(&got) {
-        return Ok(());
+    match takes.contains(&got) {
+        true => Ok(()),
+        false => Err(wrong_dtype(op, name, got, takes)),
     }
+}
+
+#[cold]
+fn wrong_dtype(op: &str, name: &str, got: DType, takes: &[DType]) -> Error {
     let mut names: Vec<_> = takes.iter().map(DType::as_str).collect();
     names.dedup();
     let (takes, got) = (names.join(" or "), got.as_str());
@@ -34,6 +40,7 @@ pub fn broadcasts(op: &str, name: &str, got: &[usize], to: &[usize]) -> Result<(
 }
 
 /// The number of elements. Once this passes, no product of some of these dims overflows.
+#[inline]
 pub fn elements(op: &str, dims: &[usize]) -> Result<usize> {
     let mut sizes = dims.iter().map(|&size| size.max(1));
     match sizes.try_fold(1, usize::checked_mul) {

@@ -1,9 +1,10 @@
 //! Dims that a builder keeps until it meets a shape.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use candle_core::shape::Dims;
-use candle_core::{D, Result, Shape};
+use candle_core::{D, Error, Result, Shape};
 
 use crate::backend::{ensure, error};
 
@@ -24,6 +25,8 @@ pub enum Reduced {
     #[default]
     Last,
     All,
+    /// Apart from a list, so that an op is cloned with no allocation.
+    One(Place),
     Listed(Vec<Place>),
     OutOfEveryRange,
 }
@@ -37,6 +40,7 @@ impl Reduced {
             _ => Place::FromStart(index),
         };
         match dims.to_indexes_internal(&PROBE, "") {
+            Ok(indices) if indices.len() == 1 => Self::One(place(indices[0])),
             Ok(indices) => Self::Listed(indices.into_iter().map(place).collect()),
             Err(_) => Self::OutOfEveryRange,
         }
@@ -44,33 +48,53 @@ impl Reduced {
 
     /// Distinct indices into `dims`.
     pub fn resolve(&self, op: &'static str, dims: &[usize]) -> Result<Vec<usize>> {
-        let out_of_range =
-            |dim: &str| error(op, format!("{dim} is out of range for shape {dims:?}"));
-        let places = match self {
-            Self::Last => &[Place::FromEnd(1)][..],
-            Self::All => return Ok((0..dims.len()).collect()),
-            Self::Listed(places) => places,
-            Self::OutOfEveryRange => return Err(out_of_range("the dim")),
-        };
-        let mut indices = Vec::with_capacity(places.len());
-        for &place in places {
-            let index = match place {
-                Place::FromStart(index) if index < dims.len() => index,
-                Place::FromEnd(back) if back <= dims.len() => dims.len() - back,
-                Place::FromStart(index) => return Err(out_of_range(&format!("dim {index}"))),
-                Place::FromEnd(back) => {
-                    return Err(out_of_range(&format!("dim {:?}", D::Minus(back))));
-                }
-            };
-            ensure!(
-                op,
-                !indices.contains(&index),
-                "dim {index} of shape {dims:?} is given twice"
-            );
-            indices.push(index);
-        }
-        Ok(indices)
+        self.indices(op, dims).map(Cow::into_owned)
     }
+
+    /// As `resolve`, with no allocation for one dim of a usual rank.
+    #[inline]
+    pub fn indices(&self, op: &'static str, dims: &[usize]) -> Result<Cow<'static, [usize]>> {
+        let index = match self {
+            Self::Last => Place::FromEnd(1).index(op, dims)?,
+            Self::One(place) => place.index(op, dims)?,
+            Self::All => return Ok((0..dims.len()).collect()),
+            Self::Listed(places) => return distinct(op, places, dims).map(Cow::Owned),
+            Self::OutOfEveryRange => return Err(out_of_range(op, "the dim", dims)),
+        };
+        let usual = [0, 1, 2, 3, 4, 5].get(index..=index);
+        Ok(usual.map_or_else(|| vec![index].into(), Cow::Borrowed))
+    }
+}
+
+impl Place {
+    #[inline]
+    fn index(self, op: &str, dims: &[usize]) -> Result<usize> {
+        let name = match self {
+            Self::FromStart(index) if index < dims.len() => return Ok(index),
+            Self::FromEnd(back) if back <= dims.len() => return Ok(dims.len() - back),
+            Self::FromStart(index) => format!("dim {index}"),
+            Self::FromEnd(back) => format!("dim {:?}", D::Minus(back)),
+        };
+        Err(out_of_range(op, &name, dims))
+    }
+}
+
+fn distinct(op: &str, places: &[Place], dims: &[usize]) -> Result<Vec<usize>> {
+    let mut indices = Vec::with_capacity(places.len());
+    for place in places {
+        let index = place.index(op, dims)?;
+        ensure!(
+            op,
+            !indices.contains(&index),
+            "dim {index} of shape {dims:?} is given twice"
+        );
+        indices.push(index);
+    }
+    Ok(indices)
+}
+
+fn out_of_range(op: &str, dim: &str, dims: &[usize]) -> Error {
+    error(op, format!("{dim} is out of range for shape {dims:?}"))
 }
 
 /// The entries of `values` at the dims that are not reduced.

@@ -89,7 +89,7 @@ impl Moments {
     fn forward<B: Backend>(&self, xs: View<B>) -> Result<(B, Shape)> {
         check::input(OP, "the input", xs)?;
         let call = Call::new(OP, xs.storage);
-        let reduced = self.dims.resolve(OP, xs.dims())?;
+        let reduced = self.dims.indices(OP, xs.dims())?;
         let dims = self.stacked_dims(xs.dims(), &reduced);
         let mut out = call.allocate(wide(xs.dtype()), &dims)?;
         let job = call.job(xs.dims(), &reduced).each(X, xs);
@@ -133,7 +133,7 @@ impl CustomOp1 for Moments {
     forward_to!(forward(xs, layout));
 
     fn bwd(&self, xs: &Tensor, _: &Tensor, upstream: &Tensor) -> Result<Option<Tensor>> {
-        let reduced = self.dims.resolve(OP, xs.dims())?;
+        let reduced = self.dims.indices(OP, xs.dims())?;
         let dims = self.stacked_dims(xs.dims(), &reduced);
         check::backward(OP, xs, upstream, (wide(xs.dtype()), &dims))?;
         let upstream = Held::new("the upstream gradient", upstream);

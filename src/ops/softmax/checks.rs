@@ -1,5 +1,7 @@
 //! What a softmax accepts.
 
+use std::borrow::Cow;
+
 use candle_core::{DType, Result};
 
 use super::{OP, Softmax};
@@ -13,10 +15,10 @@ impl Softmax {
         dtype: DType,
         dims: &[usize],
         mask: Option<View<B>>,
-    ) -> Result<Vec<usize>> {
+    ) -> Result<Cow<'static, [usize]>> {
         check::dtype(OP, "the input", dtype, check::FLOATS)?;
         check::elements(OP, dims)?;
-        let reduced = self.dim.resolve(OP, dims)?;
+        let reduced = self.dim.indices(OP, dims)?;
         check::positive(OP, "scale", self.scale)?;
         check::positive(OP, "softcap", self.softcap)?;
         if let Some(output) = self.output_dtype {
@@ -48,18 +50,26 @@ impl Softmax {
                 check::broadcasts(OP, name, flags.dims(), dims)?;
             }
         }
-        self.check_attention(dims, &reduced)?;
+        if self.attention_options().iter().any(|&(_, set)| set) {
+            self.check_attention(dims, &reduced)?;
+        }
         Ok(reduced)
     }
 
-    fn check_attention(&self, dims: &[usize], reduced: &[usize]) -> Result<()> {
-        for (name, set) in [
+    /// The name of each, and whether it is set.
+    #[inline]
+    fn attention_options(&self) -> [(&'static str, bool); 5] {
+        [
             ("key_lengths", self.key_lengths.is_some()),
             ("causal", self.causal),
             ("window", self.window.is_some()),
             ("alibi", self.alibi.is_some()),
             ("sinks", self.sinks.is_some()),
-        ] {
+        ]
+    }
+
+    fn check_attention(&self, dims: &[usize], reduced: &[usize]) -> Result<()> {
+        for (name, set) in self.attention_options() {
             ensure!(
                 OP,
                 !set || reduced[0] + 1 == dims.len(),
