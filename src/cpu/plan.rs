@@ -56,6 +56,7 @@ pub struct Group {
 }
 
 impl<'a> Plan<'a> {
+    #[inline]
     pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, tiling: Tiling) -> Self {
         let may_share = tiling != Tiling::OneRow;
         let (mut segments, mut run) = (rows.segments.clone(), rows.run);
@@ -64,20 +65,22 @@ impl<'a> Plan<'a> {
             std::mem::swap(longest, &mut run);
         }
 
-        let (mut outer, mut count) = (Vec::with_capacity(rows.outer.len()), 1);
-        for &axis in rows.outer.iter().rev() {
+        let crossed = dim_to_cross(&rows.outer, run, lanes).filter(|_| may_share);
+        let mut neighbours = Dim {
+            axis: Axis::new(1),
+            row_stride: 0,
+        };
+        let (mut outer, mut count, mut lines) = (Vec::new(), 1, 1);
+        for (i, &axis) in rows.outer.iter().rev().enumerate() {
             let row_stride = count;
-            outer.push(Dim { axis, row_stride });
+            if i == crossed.unwrap_or(0) {
+                neighbours = Dim { axis, row_stride };
+            } else {
+                outer.push(Dim { axis, row_stride });
+                lines *= axis.size;
+            }
             count *= axis.size;
         }
-        let crossed = dim_to_cross(&outer, run, lanes).filter(|_| may_share);
-        let neighbours = match outer.is_empty() {
-            true => Dim {
-                axis: Axis::new(1),
-                row_stride: 0,
-            },
-            false => outer.remove(crossed.unwrap_or(0)),
-        };
 
         let across = crossed.is_some();
         let vectors = run.size.div_ceil(lanes).max(1);
@@ -91,7 +94,6 @@ impl<'a> Plan<'a> {
             false if may_share => ((TILE / vectors).clamp(1, lanes), LONG_TILE * lanes),
             false => (1, LONG_TILE * lanes),
         };
-        let lines = count / neighbours.axis.size;
         let segment_count: usize = segments.iter().map(|axis| axis.size).product();
         let pieces = segment_count * run.size.div_ceil(piece_cols);
         Self {
@@ -142,14 +144,18 @@ impl<'a> Plan<'a> {
 
     pub fn group(&self, index: usize) -> Group {
         let size = self.neighbours.axis.size;
-        let per_line = size.div_ceil(self.group_rows);
-        let (mut line, first) = (index / per_line, index % per_line * self.group_rows);
         let offset = |slot| self.operands.get(slot).map_or(0, |array| array.offset);
         let mut group = Group {
             offsets: std::array::from_fn(offset),
             row: 0,
-            rows_left: size - first,
+            rows_left: size,
         };
+        if index == 0 {
+            return group;
+        }
+        let per_line = size.div_ceil(self.group_rows);
+        let (mut line, first) = (index / per_line, index % per_line * self.group_rows);
+        group.rows_left -= first;
         group.step(&self.neighbours, first);
         for dim in &self.outer {
             group.step(dim, line % dim.axis.size);
@@ -159,6 +165,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Turns group `index` into the next, with no division but at the end of a line.
+    #[inline(always)]
     pub fn advance(&self, group: &mut Group, index: usize) {
         if group.rows_left > self.group_rows {
             group.rows_left -= self.group_rows;
@@ -216,11 +223,12 @@ fn add(offsets: &mut [usize; SLOTS], strides: &[usize; SLOTS], steps: usize) {
 }
 
 /// The dim to lay across the lanes, if rows are closer together than columns, or fit one vector.
-fn dim_to_cross(outer: &[Dim], run: Axis, lanes: usize) -> Option<usize> {
-    let fills = |dim: &Dim, least: usize| lanes > 1 && dim.axis.size >= least;
-    let dense = |dim: &Dim| run.strides[X] != 1 && dim.axis.strides[X] == 1 && fills(dim, 3);
-    let short = |dim: &Dim| run.size <= lanes && fills(dim, lanes / 2);
-    let first = |test: &dyn Fn(&Dim) -> bool| outer.iter().position(test);
+/// It is counted from the innermost.
+fn dim_to_cross(outer: &[Axis], run: Axis, lanes: usize) -> Option<usize> {
+    let fills = |dim: &Axis, least: usize| lanes > 1 && dim.size >= least;
+    let dense = |dim: &Axis| run.strides[X] != 1 && dim.strides[X] == 1 && fills(dim, 3);
+    let short = |dim: &Axis| run.size <= lanes && fills(dim, lanes / 2);
+    let first = |test: &dyn Fn(&Axis) -> bool| outer.iter().rev().position(test);
     first(&|dim| dense(dim) && fills(dim, lanes / 2))
         .or_else(|| first(&short))
         .or_else(|| first(&dense))

@@ -2,7 +2,7 @@
 
 /// The vectors in a usual tile. Two such fit the first-level cache.
 pub const TILE: usize = 256;
-/// The most vectors in a tile on the stack, to spare a row that is not much longer a second read.
+/// The most vectors in a tile, to spare a row that is not much longer a second read.
 pub const LONG_TILE: usize = 512;
 /// The widest row whose powers are kept for the store, since the outer caches give them back faster
 /// than they are computed. A wider one would outgrow a core's share, and is worth two threads.

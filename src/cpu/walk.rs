@@ -16,7 +16,7 @@ use super::tuning::{BUNDLE, CHAIN, SPANS};
 use crate::job::kernels::OUT;
 use crate::job::{Rows, SLOTS};
 
-pub type Scratch<V> = [Buffer<V>; 4];
+pub use super::buffer::Scratch;
 
 /// A kernel. The methods that compute with vectors must be `#[inline(always)]`.
 pub trait Op<V: Vector>: Sync {
