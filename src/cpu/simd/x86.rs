@@ -1,7 +1,6 @@
 //! Conversions and shuffles for AVX-512 and AVX2.
 
 use std::arch::x86_64::*;
-use std::ptr::copy_nonoverlapping;
 
 use candle_core::{DType, WithDType};
 use pulp::cast;
@@ -130,17 +129,20 @@ impl Isa for V3 {
             if T::DTYPE == DType::F32 && count < 8 {
                 return cast(_mm256_maskload_ps(from.cast(), first_lanes(count)));
             }
-            let values = padded(from, count);
-            let from = values.as_ptr();
             match T::DTYPE {
                 DType::F32 => _mm256_loadu_ps(from.cast()),
-                DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                DType::F16 => _mm256_cvtph_ps(read_bytes(from.cast(), 2 * count)),
                 DType::BF16 => {
-                    let halves = _mm_loadu_si128(from.cast());
+                    let halves = read_bytes(from.cast(), 2 * count);
                     _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
                 }
-                DType::U8 => _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from.cast()))),
-                _ => _mm256_loadu_ps(values.map(|value| value.to_f64() as f32).as_ptr()),
+                DType::U8 => {
+                    _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(read_bytes(from.cast(), count)))
+                }
+                _ => {
+                    let values = padded(from, count).map(|value| value.to_f64() as f32);
+                    _mm256_loadu_ps(values.as_ptr())
+                }
             }
         })
     }
@@ -150,7 +152,15 @@ impl Isa for V3 {
         // SAFETY: the instructions are present, and the caller vouches for `count` elements.
         unsafe {
             let narrow = match T::DTYPE {
-                DType::F32 => return copy_nonoverlapping((&raw const vector).cast(), to, count),
+                DType::F32 if count == 8 => return _mm256_storeu_ps(to.cast(), cast(vector)),
+                DType::F32 => {
+                    let [low, high]: [__m128i; 2] = cast(vector);
+                    write_bytes(low, to.cast(), 4 * count.min(4));
+                    if count > 4 {
+                        write_bytes(high, to.add(4).cast(), 4 * (count - 4));
+                    }
+                    return;
+                }
                 DType::F16 => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector)),
                 DType::BF16 => {
                     let [low, high]: [__m128i; 2] = cast(round_to_bf16::<Self>(vector));
@@ -158,7 +168,7 @@ impl Isa for V3 {
                 }
                 _ => unreachable!("a job that writes f64 computes in f64"),
             };
-            copy_nonoverlapping((&raw const narrow).cast(), to, count);
+            write_bytes(narrow, to.cast(), 2 * count);
         }
     }
 
@@ -178,4 +188,58 @@ fn first_lanes(count: usize) -> __m256i {
     let (simd, lanes) = (V3::token(), cast([0i32, 1, 2, 3, 4, 5, 6, 7]));
     let count = simd.avx._mm256_set1_epi32(count as i32);
     simd.avx2._mm256_cmpgt_epi32(count, lanes)
+}
+
+/// Up to 16 bytes and then zeros, in registers: a copy of unknown length would be a call.
+///
+/// # Safety
+/// They must be readable.
+#[inline(always)]
+unsafe fn read_bytes(from: *const u8, len: usize) -> __m128i {
+    // SAFETY: each piece lies below `len`, after those of the higher bits of `len`.
+    unsafe {
+        if len == 16 {
+            return _mm_loadu_si128(from.cast());
+        }
+        let mut tail = 0;
+        if len & 1 != 0 {
+            tail = u64::from(from.add(len & 14).read());
+        }
+        if len & 2 != 0 {
+            tail = tail << 16 | u64::from(from.add(len & 12).cast::<u16>().read_unaligned());
+        }
+        if len & 4 != 0 {
+            tail = tail << 32 | u64::from(from.add(len & 8).cast::<u32>().read_unaligned());
+        }
+        match len & 8 {
+            0 => _mm_cvtsi64_si128(tail as i64),
+            _ => _mm_set_epi64x(tail as i64, from.cast::<i64>().read_unaligned()),
+        }
+    }
+}
+
+/// The first `len` bytes, which are an even number. A masked store is very slow on AMD's AVX2.
+///
+/// # Safety
+/// That many must be writable.
+#[inline(always)]
+unsafe fn write_bytes(bytes: __m128i, to: *mut u8, len: usize) {
+    // SAFETY: each piece lies below `len`, after those of the higher bits of `len`.
+    unsafe {
+        if len == 16 {
+            return _mm_storeu_si128(to.cast(), bytes);
+        }
+        let [mut tail, high]: [u64; 2] = cast(bytes);
+        if len & 8 != 0 {
+            to.cast::<u64>().write_unaligned(tail);
+            tail = high;
+        }
+        if len & 4 != 0 {
+            to.add(len & 8).cast::<u32>().write_unaligned(tail as u32);
+            tail >>= 32;
+        }
+        if len & 2 != 0 {
+            to.add(len & 12).cast::<u16>().write_unaligned(tail as u16);
+        }
+    }
 }
