@@ -85,6 +85,20 @@ impl Grid {
         unsafe { room[0].assume_init() }
     }
 
+    /// The usual results, wide and side by side, skip the loops of `write`.
+    #[inline(always)]
+    pub fn write_one<V: Vector>(&self, array: &Array, vector: V) {
+        assert!(self.strips * self.vectors == 1 && self.lanes <= V::LANES);
+        match array.dtype {
+            DType::F32 if !V::IS_F64 && (self.lane_stride == 1 || self.lanes == 1) => {
+                let to = array.writable::<f32>(self.start + self.lanes - 1);
+                // SAFETY: the elements are there, and belong to this thread's rows.
+                unsafe { vector.store(to.add(self.start), self.lanes) }
+            }
+            _ => self.write(array, &[vector], &V::one()),
+        }
+    }
+
     /// Writes each element times its row's factor.
     pub fn write<V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
         let vectors = &vectors[..self.strips * self.vectors];

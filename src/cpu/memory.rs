@@ -167,12 +167,26 @@ impl Array {
     }
 
     /// Reads evenly spaced integers, with one look at the dtype.
+    #[inline(always)]
     pub fn integers(&self, start: usize, stride: usize, into: &mut [i64]) {
         match self.dtype {
-            DType::U32 => self.gather::<u32, _>(into, |i| start + i * stride),
-            DType::I64 => self.gather::<i64, _>(into, |i| start + i * stride),
-            DType::I32 => self.gather::<i32, _>(into, |i| start + i * stride),
-            _ => self.gather::<u8, _>(into, |i| start + i * stride),
+            DType::U32 => self.widen::<u32>(start, stride, into),
+            DType::I64 => self.widen::<i64>(start, stride, into),
+            DType::I32 => self.widen::<i32>(start, stride, into),
+            _ => self.widen::<u8>(start, stride, into),
+        }
+    }
+
+    #[inline(always)]
+    fn widen<T: WithDType + Into<i64>>(&self, start: usize, stride: usize, into: &mut [i64]) {
+        if stride != 1 || into.is_empty() {
+            return self.gather::<T, _>(into, |i| start + i * stride);
+        }
+        // One check for all lets the compiler make vectors of the loop.
+        let data = self.readable::<T>(start + into.len() - 1);
+        for (i, value) in into.iter_mut().enumerate() {
+            // SAFETY: the elements are there, and have this type.
+            *value = unsafe { data.add(start + i).read() }.into();
         }
     }
 

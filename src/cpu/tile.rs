@@ -143,7 +143,7 @@ impl<'a> Tile<'a> {
     pub fn report_at<V: Vector>(&self, slot: usize, shift: usize, stride: usize, by_row: V) {
         if let Some(array) = self.get(slot) {
             let grid = self.result_grid(array.offset + shift, stride);
-            grid.write(array, &[by_row], &V::one());
+            grid.write_one(array, by_row);
         }
     }
 

@@ -20,7 +20,7 @@ fn wrong_dtype(op: &str, name: &str, got: DType, takes: &[DType]) -> Error {
     let mut names: Vec<_> = takes.iter().map(DType::as_str).collect();
     names.dedup();
     let (takes, got) = (names.join(" or "), got.as_str());
-    Err(error(op, format!("{name} must be {takes}, got {got}")))
+    error(op, format!("{name} must be {takes}, got {got}"))
 }
 
 pub fn shape(op: &str, name: &str, got: &[usize], takes: &[usize]) -> Result<()> {
@@ -127,11 +127,14 @@ pub fn find<T: Copy + Into<V>, V: Copy>(
     layout: &Layout,
     bad: impl Fn(V) -> bool,
 ) -> Option<(usize, V)> {
-    let contiguous = layout.is_contiguous();
-    let position = |mut index: usize| {
-        if contiguous {
-            return layout.start_offset() + index;
+    if let Some((start, end)) = layout.contiguous_offsets() {
+        // With no early exit, the compiler makes vectors of the usual case.
+        let values = values.get(start..end).unwrap_or_default().iter();
+        if !values.fold(false, |any, &value| any | bad(value.into())) {
+            return None;
         }
+    }
+    let position = |mut index: usize| {
         let mut position = layout.start_offset();
         for (size, stride) in layout.dims().iter().zip(layout.stride()).rev() {
             position += index % size * stride;

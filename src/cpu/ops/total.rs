@@ -35,6 +35,11 @@ impl Total {
                     tile.plan.run.strides[TARGETS],
                     chunk,
                 );
+                // With no early exit, the compiler makes vectors of it.
+                let ignores = |any, &id| any | (id == first) | (id == second);
+                if weighted == 0 && !chunk.iter().fold(false, ignores) {
+                    continue;
+                }
                 for (col, &id) in (start..).zip(&*chunk) {
                     if id == first || id == second {
                         let (vector, lane) = tile.place::<V>(row, col);

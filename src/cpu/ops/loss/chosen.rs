@@ -21,8 +21,12 @@ impl<V: Vector> Chosen<V> {
         let (count, width) = (rows.rows(), rows.plan.run.size);
         let (strides, step) = (&rows.plan.neighbours.axis.strides, rows.plan.run.strides[X]);
         let mut ids = [options.ignored[0]; MAX_LANES];
-        rows.array(TARGETS)
-            .integers(rows.at(TARGETS, 0, 0), strides[TARGETS], &mut ids[..count]);
+        let (targets, start) = (rows.array(TARGETS), rows.at(TARGETS, 0, 0));
+        // A constant count makes whole vectors, whose stores need not retire before they are read.
+        match count == V::LANES {
+            true => targets.integers(start, strides[TARGETS], &mut ids[..V::LANES]),
+            false => targets.integers(start, strides[TARGETS], &mut ids[..count]),
+        }
 
         // With no branches, so that the compiler makes vectors of it.
         let (mut counts, mut here) = ([0.; MAX_LANES], [0.; MAX_LANES]);

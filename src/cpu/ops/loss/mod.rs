@@ -300,7 +300,10 @@ impl<V: Vector> Op<V> for Loss {
         };
         match self.options.targets {
             Targets::Ids => {
-                let chosen = Chosen::<V>::look_up(rows, &self.options, &mut row.cols);
+                // Filled apart, so that `row` can stay in registers.
+                let mut cols = row.cols;
+                let chosen = Chosen::<V>::look_up(rows, &self.options, &mut cols);
+                row.cols = cols;
                 (row.counts, row.weight, row.picked) = (chosen.counts, chosen.weight, chosen.logit);
                 row.hard = V::splat(self.confidence) * row.weight;
             }
