@@ -11,6 +11,8 @@ use crate::job::kernels::{OUT, X};
 
 /// Means are held in quarters, so that no difference of two overflows.
 const QUARTER: f64 = 0.25;
+/// The share of the squares that must be left once the mean's are taken out: three bits may cancel.
+const LEAST_LEFT: f64 = 0.125;
 
 pub struct Moments {
     count: f64,
@@ -66,22 +68,31 @@ fn deviations<V: Vector>(tile: &Tile, x: &mut [V], centre: &V, ahead: Ahead) -> 
     })
 }
 
-/// The two parts of the mean, and the squares. The first pass only finds the centre for the second.
+/// The two parts of the mean, and the squares, from the deviations around each row's first element.
+/// Where that is far from the mean they cancel, and only find the centre for a second pass.
 #[inline(always)]
-fn two_passes<V: Vector>(tile: &Tile, x: &mut [V]) -> [V; 3] {
+fn centred<V: Vector>(tile: &Tile, x: &mut [V]) -> [V; 3] {
     let share = V::one() / V::splat(tile.cols as f64);
     let mut pivot = x[0];
     if !tile.plan.across {
-        pivot = V::zero();
+        // The lanes past the last row repeat it, as they do in a sum.
         for (row, x) in tile.strips(x) {
-            pivot.set(row, x[0].get(0));
+            pivot = V::iota().if_lt(V::splat(row as f64), pivot, x[0].spread(0));
         }
     }
     let ahead = tile.ahead::<V>(X, false);
-    let high = deviations(tile, x, &pivot, ahead)[0].mul_add(share, pivot);
-    let [sum, squares] = deviations(tile, x, &high, ahead.parked());
-    let low = sum * share;
-    [high, low, (squares - sum * low).at_least(V::zero())]
+    let [sum, around] = deviations(tile, x, &pivot, ahead);
+    let shift = sum * share;
+    let (high, squares) = (pivot + shift, around - sum * shift);
+    let mut parts = [high, shift - (high - pivot), squares];
+    let doubt = squares.if_lt(around * V::splat(LEAST_LEFT), V::neg_inf(), squares);
+    if !doubt.is_finite() {
+        let [sum, around] = deviations(tile, x, &high, ahead.parked());
+        let low = sum * share;
+        parts[1] = doubt.if_finite(parts[1], low);
+        parts[2] = doubt.if_finite(parts[2], (around - sum * low).at_least(V::zero()));
+    }
+    parts
 }
 
 /// Mends the state of the rows that overflowed, or that hold an infinity or a NaN.
@@ -92,7 +103,7 @@ fn mend<V: Vector>(tile: &Tile, x: &mut [V], state: State<V>) -> State<V> {
     }
     tile.pad(x, V::zero());
     let sum = reduce::sum(tile, x);
-    let [high, low, small_squares] = two_passes(tile, x);
+    let [high, low, small_squares] = centred(tile, x);
     let to_quarters = V::splat(QUARTER) / small();
     let high = sum.if_finite(high * to_quarters, sum);
     let low = sum.if_finite(low * to_quarters, V::zero());
@@ -133,7 +144,7 @@ impl<V: Vector> Op<V> for Moments {
     #[inline(always)]
     fn fold(&self, tile: &Tile, [x, spare, ..]: &mut Scratch<V>) -> State<V> {
         tile.load(X, x);
-        let [high, low, squares] = two_passes(tile, x);
+        let [high, low, squares] = centred(tile, x);
         let state = State {
             count: tile.cols,
             high: high * V::splat(QUARTER),

@@ -17,6 +17,7 @@ on_every_backend!(
     a_gradient_is_scaled_before_it_is_rounded,
     a_confident_row_keeps_its_digits,
     moments_do_not_cancel,
+    moments_of_rows_that_start_far_from_their_mean,
     moments_do_not_overflow_on_the_way,
     a_correction_above_the_count,
     moments_of_infinite_data,
@@ -116,6 +117,21 @@ fn moments_do_not_cancel(b: &Backend) -> Result<()> {
         let (across, down) = (xs(&[rows, width]), xs(&[width, rows]));
         b.check(&MomentsCase::new(across, &[1]).with_gradient(draw))?;
         b.check(&MomentsCase::new(down, &[0]).with_gradient(draw))?;
+    }
+    Ok(())
+}
+
+/// A first element is the handiest centre for the sums, and a poor one if it stands out.
+fn moments_of_rows_that_start_far_from_their_mean(b: &Backend) -> Result<()> {
+    let (draw, firsts) = (&mut Draw::new(b, 0), [0., 2.5, -2.7, 4., 30., -1e3, 1e5]);
+    for width in [40, 500, 4000] {
+        for (dims, dim, step) in [([7, width], 1, width), ([width, 7], 0, 1)] {
+            let mut xs = draw.normal(&dims, 1.0);
+            for (row, first) in firsts.into_iter().enumerate() {
+                xs.values[row * step] = first;
+            }
+            b.check(&MomentsCase::new(Input::new(xs, F32), &[dim]).with_gradient(draw))?;
+        }
     }
     Ok(())
 }
