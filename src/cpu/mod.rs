@@ -27,7 +27,8 @@ use candle_core::cpu_backend::CpuDevice;
 use candle_core::{CpuStorage, DType, Result, Storage};
 
 use crate::backend::Backend;
-use crate::job::{Job, Kernel, Rows};
+use crate::job::kernels::X;
+use crate::job::{Axis, Job, Kernel, Rows};
 #[cfg(feature = "metal-emulator")]
 use crate::metal::emulator;
 use memory::Operands;
@@ -88,6 +89,11 @@ struct Work<'a> {
 }
 
 impl WithVector for Work<'_> {
+    fn is_abreast(&self) -> bool {
+        let many = |dim: &Axis| dim.strides[X] == 1 && dim.size >= tuning::ABREAST;
+        self.rows.run.strides[X] != 1 && self.rows.outer.iter().any(many)
+    }
+
     fn run<V: Vector>(self) {
         ops::run::<V>(self.kernel, self.rows, self.operands);
     }

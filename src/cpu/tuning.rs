@@ -15,6 +15,8 @@ pub const CACHED: usize = 1 << 16;
 pub const LEAD: usize = 2048;
 /// Groups across lanes share cache lines and pages, so up to this many take each piece together.
 pub const BUNDLE: usize = 32;
+/// The fewest rows side by side that fill vectors of two registers well enough to gain from them.
+pub const ABREAST: usize = 32;
 /// The fewest elements that repay waking a thread.
 pub const PER_THREAD: usize = 1 << 17;
 /// What a row costs however short it is, in elements.

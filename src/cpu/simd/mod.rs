@@ -6,6 +6,8 @@
 //! callback must be an `#[inline(always)]` closure: a function goes through a shim that is not.
 
 mod isa;
+#[cfg(target_arch = "x86_64")]
+mod twice;
 mod vectors;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -136,6 +138,10 @@ pub trait Vector:
 
 /// A closure that is generic over the vector.
 pub trait WithVector {
+    /// Whether the lanes would go across many rows that lie side by side.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    fn is_abreast(&self) -> bool;
+
     fn run<V: Vector>(self);
 }
 
@@ -151,6 +157,9 @@ pub fn dispatch(wide: DType, work: impl WithVector) {
     if usable::<pulp::x86::V4>() {
         return with::<pulp::x86::V4>(wide, work);
     } else if usable::<pulp::x86::V3>() {
+        if wide == DType::F32 && work.is_abreast() {
+            return work.run::<twice::Twice<F32s<pulp::x86::V3>>>();
+        }
         return with::<pulp::x86::V3>(wide, work);
     }
     #[cfg(target_arch = "aarch64")]
