@@ -1,12 +1,14 @@
 //! Passes that work straight on the operands' memory, where that is dense and of one dtype.
 
+use std::mem::MaybeUninit;
+
 use candle_core::{DType, WithDType};
 
 use super::prefetch::{Ahead, Prefetch};
-use super::reduce::{plus, sum_by_lane, sum_strips};
-use super::simd::{Vector, enabled};
+use super::reduce::{join, plus, sum_by_lane, sum_strips};
+use super::simd::{MAX_LANES, Vector, enabled};
 use super::tile::Tile;
-use super::tuning::LEAD;
+use super::tuning::{BATCHED, LEAD};
 use crate::job::kernels::{OUT, X};
 
 const CACHE_LINE: usize = 64;
@@ -282,9 +284,9 @@ pub fn map<T: WithDType, V: Vector, const M: usize, const N: usize>(
     }
 }
 
-/// Takes `count` rows in turn from the tile's first on, with none of the cost of a tile for each:
-/// sums a row by lane with `add`, and writes `map(an element of each slot, finish(totals))`. It
-/// stops at a row that `finish` refuses, and tells how many are done.
+/// Takes `count` rows from the tile's first on, with none of the cost of a tile for each: sums a
+/// row with `add`, and writes `map(an element of each slot, finish(totals))`. A row for which
+/// `finish` gives no finite value is then `refused`, to be written again.
 ///
 /// The rows must belong to this thread, and the output must not be the memory of a slot.
 #[inline(always)]
@@ -292,9 +294,10 @@ pub fn row_by_row<T: WithDType, V: Vector, const M: usize, const N: usize>(
     (tile, count): (&Tile, usize),
     slots: [usize; M],
     add: impl Fn([V; M], &mut [V; N]),
-    finish: impl Fn([V; N]) -> Option<V>,
+    finish: impl Fn([V; N]) -> V,
     map: impl Fn([V; M], V) -> V,
-) -> usize {
+    refused: impl Fn(usize),
+) {
     assert!(tile.cols >= V::LANES && !tile.plan.across);
     let mut from = Cursor::<T, M>::new::<V>(tile, count, slots);
     let mut to = Cursor::<T, 1>::new::<V>(tile, count, [OUT]);
@@ -307,35 +310,68 @@ pub fn row_by_row<T: WithDType, V: Vector, const M: usize, const N: usize>(
         tile.cols - V::LANES,
         V::splat((V::LANES - cut.lanes) as f64),
     );
-    for row in 0..count {
-        // SAFETY: the cursors have checked this row, and its last vector ends with it.
-        unsafe {
-            let mut totals = from.sum(cut, from.ahead::<V>(), &add);
+    // Short rows are finished together, each in a lane. No row's sums depend on which lane.
+    let batch = if tile.cols <= BATCHED * V::LANES {
+        V::LANES
+    } else {
+        1
+    };
+    let mut by_row = [[MaybeUninit::new(V::zero()); MAX_LANES]; N];
+    for first in (0..count).step_by(batch) {
+        let (rows, mut next) = (batch.min(count - first), from);
+        for row in 0..rows {
+            // SAFETY: the cursor has checked this row, and its last vector ends with it.
+            let mut totals = unsafe { next.sum(cut, next.ahead::<V>(), &add) };
             if cut.lanes > 0 {
-                let mut vectors = from.moved(0, last).load(V::LANES);
+                // SAFETY: as above.
+                let mut vectors = unsafe { next.moved(0, last).load(V::LANES) };
                 for vector in &mut vectors {
                     *vector = V::iota().if_lt(repeated, V::zero(), *vector);
                 }
                 add(vectors, &mut totals);
             }
-            let Some(value) = finish(totals) else {
-                return row;
+            for n in 0..N {
+                by_row[n][row % MAX_LANES].write(totals[n]);
+            }
+            next = next.moved(1, 0);
+        }
+        let mut totals = [V::zero(); N];
+        for n in 0..N {
+            // SAFETY: all have a value.
+            totals[n] = unsafe {
+                match batch {
+                    1 => join::<V, false>(&by_row[n], 1, true),
+                    _ => join::<V, false>(&by_row[n], V::LANES, true),
+                }
             };
-            from.map(
-                to,
-                cut,
-                to.ahead::<V>(),
-                #[inline(always)]
-                |x| map(x, value),
-            );
-            if cut.lanes > 0 {
-                let vectors = from.moved(0, last).load(V::LANES);
-                to.moved(0, last).store(map(vectors, value), V::LANES);
+        }
+        let values = finish(totals);
+        for row in 0..rows {
+            let value = values.spread(row);
+            // SAFETY: as above, and the row belongs to this thread.
+            unsafe {
+                from.map(
+                    to,
+                    cut,
+                    to.ahead::<V>(),
+                    #[inline(always)]
+                    |x| map(x, value),
+                );
+                if cut.lanes > 0 {
+                    let vectors = from.moved(0, last).load(V::LANES);
+                    to.moved(0, last).store(map(vectors, value), V::LANES);
+                }
+            }
+            (from, to) = (from.moved(1, 0), to.moved(1, 0));
+        }
+        if !values.is_finite() {
+            for row in 0..rows {
+                if !values.get(row).is_finite() {
+                    refused(first + row);
+                }
             }
         }
-        (from, to) = (from.moved(1, 0), to.moved(1, 0));
     }
-    count
 }
 
 /// Writes `f(input, the row's values)` to the output, if their layouts and dtypes allow it.

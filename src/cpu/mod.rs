@@ -12,6 +12,7 @@ mod math;
 mod memory;
 mod normaliser;
 mod ops;
+mod panel;
 mod plan;
 mod prefetch;
 mod reduce;

@@ -30,6 +30,7 @@ fn results(dims: [usize; 2], transposed: bool, dtype: DType) -> Result<Vec<Vec<f
     let loss = CrossEntropy::new().label_smoothing(0.1).z_loss(0.01);
     let mut all = vec![
         x.apply_op1(Softmax::new())?,
+        x.apply_op1(Softmax::new().dim(0))?,
         x.apply_op1(Softmax::new().log())?,
         x.apply_op2(&bias, masked)?,
         x.apply_op2(&ids, CrossEntropy::new().reduction(Reduction::None))?,

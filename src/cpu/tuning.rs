@@ -15,8 +15,18 @@ pub const CACHED: usize = 1 << 16;
 pub const LEAD: usize = 2048;
 /// Groups across lanes share cache lines and pages, so up to this many take each piece together.
 pub const BUNDLE: usize = 32;
+/// The most vectors in a row that repay finishing several rows at once in a direct pass.
+pub const BATCHED: usize = 32;
 /// The fewest rows side by side that fill vectors of two registers well enough to gain from them.
 pub const ABREAST: usize = 32;
+/// The most vectors side by side in a panel: enough of each column for the memory to stream it.
+pub const PANEL: usize = 64;
+/// The columns that a panel sums at once. More could be too many lines for one set of the cache.
+pub const PANEL_COLS: usize = 4;
+/// The widest row in a panel. Wider ones need to be shared among threads, and a tree for their sums.
+pub const PANEL_WIDTH: usize = 4096;
+/// The widest row of f16 whose saved probabilities are tried. In wider ones too much underflows.
+pub const SAVED_F16: usize = 8192;
 /// The fewest elements that repay waking a thread.
 pub const PER_THREAD: usize = 1 << 17;
 /// What a row costs however short it is, in elements.

@@ -49,6 +49,7 @@ pub trait Vector:
     /// `self · factor + term`, which may be rounded once or twice.
     fn mul_add(self, factor: Self, term: Self) -> Self;
     fn abs(self) -> Self;
+    fn sqrt(self) -> Self;
     /// The larger of the two, or `self` if either is NaN.
     fn at_least(self, floor: Self) -> Self;
     fn if_eq(self, other: Self, then: Self, otherwise: Self) -> Self;

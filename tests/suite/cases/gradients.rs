@@ -115,7 +115,7 @@ fn a_chain_of_ops_agrees_with_candle(b: &Backend) -> Result<()> {
 mod from_the_result {
     use anyhow::{Result, ensure};
     use candle_core::CustomOp1;
-    use candle_core::DType::{BF16, F32, F64};
+    use candle_core::DType::{BF16, F16, F32, F64};
     use candle_fused::{Softmax, softmax_last_dim};
 
     use crate::harness::{Array, Backend, Draw, INF, Input, NAN, gradient_of};
@@ -127,6 +127,8 @@ mod from_the_result {
         [
             a_confident_row_of_halves_keeps_its_gradient,
             rounding_errors_that_line_up,
+            probabilities_that_underflow_in_f16,
+            garbage_among_rows_that_lie_side_by_side,
             garbage_in_one_row_changes_no_bit_of_the_others,
             a_probability_of_zero_may_be_kept_or_dropped,
             a_huge_upstream_does_not_reach_a_dropped_position,
@@ -166,6 +168,47 @@ mod from_the_result {
         Ok(())
     }
 
+    /// The tail is saved with few digits or as 0, and the upstream gradient makes it count.
+    fn probabilities_that_underflow_in_f16(b: &Backend) -> Result<()> {
+        for width in [9, 100, 8000] {
+            for (tail, upstream) in [(-12., 1.), (-16., 100.), (-17.5, 1.), (-17.5, 6e4)] {
+                for (dims, dim) in [([3, width], 1), ([width, 19], 0)] {
+                    let is_peak = |i: usize| [i / dims[1], i % dims[1]][dim] == 0;
+                    let pattern = |peak, tail| {
+                        Array::from_fn(&dims, |i| if is_peak(i) { peak } else { tail })
+                    };
+                    let xs = Input::new(pattern(0., tail), F16);
+                    let dim = Some(dim);
+                    b.check(&SoftmaxCase {
+                        dim,
+                        ..case(xs, pattern(0.01, upstream))
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The last vector of a line overlaps the one before it, and either may need the input again.
+    fn garbage_among_rows_that_lie_side_by_side(b: &Backend) -> Result<()> {
+        let draw = &mut Draw::new(b, 0);
+        for (width, rows) in [(5, 9), (70, 17), (300, 37), (3, 2051)] {
+            for dtype in [F32, BF16, F16, F64] {
+                let dims = [3, width, rows];
+                let [mut xs, mut upstream] = [(); 2].map(|()| draw.normal(&dims, 2.0));
+                for (line, row) in [0, rows - 7, rows - 1].into_iter().enumerate() {
+                    let at = (line * width + 1) * rows + row;
+                    (xs.values[at], upstream.values[at]) = (-INF, NAN);
+                }
+                b.check(&SoftmaxCase {
+                    dim: Some(1),
+                    ..case(Input::new(xs, dtype), upstream)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
     /// NaN upstream spoils the first row, where a probability underflows, and not the second.
     fn a_probability_of_zero_may_be_kept_or_dropped(b: &Backend) -> Result<()> {
         let draw = &mut Draw::new(b, 0);
@@ -181,10 +224,10 @@ mod from_the_result {
         Ok(())
     }
 
-    /// Dense rows are taken in runs, which a row that needs its input again cuts short.
+    /// Dense rows are taken in runs, and one that needs its input again is then done alone.
     fn garbage_in_one_row_changes_no_bit_of_the_others(b: &Backend) -> Result<()> {
         let (draw, width) = (&mut Draw::new(b, 0), 83);
-        for dtype in [F32, BF16] {
+        for dtype in [F32, BF16, F16] {
             let [mut xs, mut upstream] = [(); 2].map(|()| draw.normal(&[9, width], 3.0));
             xs.values[4 * width] = -INF;
             let (xs, mut others) = (xs.to_tensor(dtype, &b.device)?, vec![]);

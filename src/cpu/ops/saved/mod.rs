@@ -1,24 +1,28 @@
 //! A softmax's gradient from the probabilities that the forward pass saved, with no power to take.
 
+mod sums;
+
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use candle_core::{DType, WithDType};
-use half::bf16;
+use half::{bf16, f16};
 
 use super::softmax::Gradient;
 use crate::cpu::buffer::Buffer;
 use crate::cpu::memory::Operands;
+use crate::cpu::panel::{self, Panels};
 use crate::cpu::plan::{Plan, Tiling};
 use crate::cpu::reduce::plus;
 use crate::cpu::simd::{Vector, enabled};
 use crate::cpu::tile::Tile;
-use crate::cpu::tuning::HELD;
+use crate::cpu::tuning::{HELD, PANEL, PANEL_WIDTH, SAVED_F16};
 use crate::cpu::walk::{Op, Scratch, walk};
 use crate::cpu::{direct, threads};
 use crate::job::Rows;
 use crate::job::kernels::OUT;
 use crate::job::kernels::softmax::{RESULT, SINKS, UPSTREAM};
+use sums::{EXACT, GUARDED, Judge, ROUNDED, SAFE_WIDTH, UNDERFLOWS};
 
 const INPUTS: [usize; 2] = [RESULT, UPSTREAM];
 
@@ -28,14 +32,15 @@ pub fn gradient<V: Vector>(afresh: Gradient, rows: &Rows, operands: &Operands) {
     let plain = !options.log && options.cap.is_none() && rows.segments.is_empty();
     let dtype = operands.get(RESULT).map(|result| result.dtype);
     let alike = |&dtype: &DType| operands[UPSTREAM].dtype == dtype && operands[OUT].dtype == dtype;
+    // A sink would hide how far rounding has taken the sum of a row from 1.
+    let (halves, width) = (!V::IS_F64 && !operands.has(SINKS), rows.run.size);
+    let job = (&afresh, rows, operands);
     let done = match dtype.filter(alike).filter(|_| plain) {
-        Some(DType::F64) if V::IS_F64 => try_run::<f64, V>(&afresh, rows, operands),
-        Some(DType::F32) if !V::IS_F64 => try_run::<f32, V>(&afresh, rows, operands),
-        // A sink would hide how far rounding has taken the sum of a row from 1.
-        Some(DType::BF16) if !V::IS_F64 && !operands.has(SINKS) => {
-            try_run::<bf16, V>(&afresh, rows, operands)
-        }
-        // In f16 the probabilities of a wide row underflow.
+        Some(DType::F64) if V::IS_F64 => try_run::<f64, V, EXACT>(job),
+        Some(DType::F32) if !V::IS_F64 => try_run::<f32, V, EXACT>(job),
+        Some(DType::BF16) if halves && width <= SAFE_WIDTH => try_run::<bf16, V, ROUNDED>(job),
+        Some(DType::BF16) if halves => try_run::<bf16, V, GUARDED>(job),
+        Some(DType::F16) if halves && width <= SAVED_F16 => try_run::<f16, V, UNDERFLOWS>(job),
         _ => false,
     };
     if !done {
@@ -44,11 +49,13 @@ pub fn gradient<V: Vector>(afresh: Gradient, rows: &Rows, operands: &Operands) {
 }
 
 /// It does nothing, and says so, unless the memory is dense.
-fn try_run<T: WithDType, V: Vector>(afresh: &Gradient, rows: &Rows, operands: &Operands) -> bool {
+fn try_run<T: WithDType, V: Vector, const N: usize>(
+    (afresh, rows, operands): (&Gradient, &Rows, &Operands),
+) -> bool {
     let width = rows.run.size;
-    let op = FromResult::<T> {
+    let op = FromResult::<T, N> {
         afresh,
-        guarded: FromResult::<T>::ROUNDED && width > SAFE_WIDTH,
+        judge: Judge::new(width, afresh.factor()),
         dtype: PhantomData,
     };
     let dense = |tiling| {
@@ -63,104 +70,88 @@ fn try_run<T: WithDType, V: Vector>(afresh: &Gradient, rows: &Rows, operands: &O
         threads::share(threads, plan.rows, &|rows| op.row_by_row::<V>(&plan, rows));
         return true;
     }
-    let tiled = dense(Tiling::Held).is_some();
-    if tiled {
+    let Some(plan) = dense(Tiling::Held) else {
+        return false;
+    };
+    let abreast = plan.across && plan.neighbours.axis.size >= V::LANES;
+    if abreast && !afresh.0.banded && (1..=PANEL_WIDTH).contains(&width) {
+        let (threads, panels) = (threads::worth(plan.cost()), Panels::new(&plan));
+        threads::share(threads, panels.count, &|some| {
+            some.for_each(|panel| op.panel::<V>(&plan, panels.groups(panel)));
+        });
+    } else {
         walk::<V, _>(op, rows, operands);
     }
-    tiled
+    true
 }
 
-/// Rounding `p` to bf16 moves a row of `dz` by up to `2⁻⁸ · (‖dz‖ + ‖p‖ · Σ |dz|)`. That is within
-/// the gradient's bound if the row is no wider than this, or if `‖p‖ · Σ |p · g| ≤ 4 · ‖p · g‖`.
-const SAFE_WIDTH: usize = 64;
-
-/// `dz = p · (g − Σ p · g)`, with all three in `T`. Rows whose sum is in doubt are done `afresh`.
-struct FromResult<'a, T> {
+/// `dz = p · (g − Σ p · g)`, with all three in `T`, from `N` [`sums`]. Rows whose sum is in doubt
+/// are done `afresh`.
+struct FromResult<'a, T, const N: usize> {
     afresh: &'a Gradient,
-    /// Whether the rounding of `p` could add up to too much.
-    guarded: bool,
+    judge: Judge,
     dtype: PhantomData<T>,
 }
 
-/// With `t = p · g`: `Σ t`, then `Σ p` if `p` is rounded, and `Σ p²`, `Σ |t|` and `Σ t²` for the guard.
-type Sums<V> = [V; 5];
-
-impl<T: WithDType> FromResult<'_, T> {
-    const ROUNDED: bool = size_of::<T>() == 2;
-
-    #[inline(always)]
-    fn add<V: Vector>(
-        &self,
-        [p, g]: [V; 2],
-        [dot, mass, p_squares, size, t_squares]: &mut Sums<V>,
-    ) {
-        let t = p * g;
-        *dot = *dot + t;
-        if Self::ROUNDED {
-            *mass = *mass + p;
-        }
-        if Self::ROUNDED && self.guarded {
-            *p_squares = p.mul_add(p, *p_squares);
-            (*size, *t_squares) = (*size + t.abs(), t.mul_add(t, *t_squares));
-        }
-    }
-
-    /// `Σ p · g`, and a value that is finite unless it is in doubt. `total` completes a sum.
-    #[inline(always)]
-    fn judge<V: Vector>(&self, sums: Sums<V>, total: impl Fn(V) -> V) -> [V; 2] {
-        let [dot, mass, p_squares, size, t_squares] = sums;
-        let mut dot = total(dot);
-        // Garbage at a dropped position shows here, and so does a sum that could overflow `g − dot`.
-        let mut doubt = dot * dot;
-        if Self::ROUNDED {
-            // This cancels the rounding of a confident row's peak. An empty row has no mass.
-            dot = dot / total(mass).at_least(V::splat(0.5));
-        }
-        if Self::ROUNDED && self.guarded {
-            let (size, t_squares) = (total(size), total(t_squares));
-            let room = V::splat(16.) * t_squares / size;
-            doubt = room.if_lt(total(p_squares) * size, V::neg_inf(), doubt + t_squares);
-        }
-        [dot, doubt]
-    }
-
+impl<T: WithDType, const N: usize> FromResult<'_, T, N> {
     fn row_by_row<V: Vector>(&self, plan: &Plan, mut rows: Range<usize>) {
-        let (factor, cols) = (self.afresh.factor(), 0..plan.run.size);
         while !rows.is_empty() {
             let group = plan.group(rows.start);
-            let tile = &Tile::of(plan, &group).with_cols(cols.clone());
+            let tile = &Tile::of(plan, &group).with_cols(0..plan.run.size);
             let count = group.rows_left.min(rows.len());
-            let done = enabled!({
-                let factor = V::splat(factor);
-                direct::row_by_row::<T, V, 2, 5>(
+            enabled!({
+                let (factor, judge) = (V::splat(self.afresh.factor()), self.judge);
+                direct::row_by_row::<T, V, 2, N>(
                     (tile, count),
                     INPUTS,
                     #[inline(always)]
-                    |terms, sums| self.add(terms, sums),
+                    |terms, totals| sums::add(terms, totals),
                     #[inline(always)]
-                    |sums| {
-                        let [dot, doubt] = self.judge(
-                            sums,
-                            #[inline(always)]
-                            |sum| V::splat(sum.sum_of_lanes()),
-                        );
-                        doubt.get(0).is_finite().then_some(dot)
-                    },
+                    |totals| judge.dot(totals),
                     #[inline(always)]
                     |[p, g], dot| p * factor * (g - dot),
+                    |row| self.redo::<V>(plan, rows.start + row),
                 )
             });
-            rows.start += done;
-            if done < count {
-                let group = plan.group(rows.start);
-                let tile = &Tile::of(plan, &group).with_cols(cols.clone());
-                Buffer::with(|scratch| {
-                    let row = finish_afresh::<V>(self.afresh, tile, scratch);
-                    store_afresh(self.afresh, tile, &row, scratch, true);
-                });
-                rows.start += 1;
-            }
+            rows.start += count;
         }
+    }
+
+    fn panel<V: Vector>(&self, plan: &Plan, groups: Range<usize>) {
+        let first = plan.group(groups.start);
+        let tile = &Tile::of(plan, &first).with_cols(0..plan.run.size);
+        let rows = first.rows_left.min(groups.len() * V::LANES);
+        enabled!({
+            let (factor, judge) = (V::splat(self.afresh.factor()), self.judge);
+            let mut dots = [V::zero(); PANEL];
+            panel::sum_and_map::<T, V, N>(
+                (tile, rows),
+                INPUTS,
+                #[inline(always)]
+                |terms, totals| sums::add(terms, totals),
+                #[inline(always)]
+                |totals| judge.dot(totals),
+                #[inline(always)]
+                |[p, g], dot| p * factor * (g - dot),
+                &mut dots,
+            );
+            for (group, dot) in groups.zip(&dots) {
+                if !dot.is_finite() {
+                    self.redo::<V>(plan, group);
+                }
+            }
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn redo<V: Vector>(&self, plan: &Plan, group: usize) {
+        let group = plan.group(group);
+        let tile = &Tile::of(plan, &group).with_cols(0..plan.run.size);
+        Buffer::with(|scratch| {
+            let row = finish_afresh::<V>(self.afresh, tile, scratch);
+            store_afresh(self.afresh, tile, &row, scratch, tile.cols <= widest(plan));
+        });
     }
 }
 
@@ -169,8 +160,8 @@ enum Finished<V: Vector> {
     Afresh(<Gradient as Op<V>>::Finished),
 }
 
-impl<T: WithDType, V: Vector> Op<V> for FromResult<'_, T> {
-    type State = Sums<V>;
+impl<T: WithDType, V: Vector, const N: usize> Op<V> for FromResult<'_, T, N> {
+    type State = [V; N];
     type Finished = Finished<V>;
 
     const TILING: Tiling = Tiling::Held;
@@ -181,35 +172,34 @@ impl<T: WithDType, V: Vector> Op<V> for FromResult<'_, T> {
     }
 
     #[inline(always)]
-    fn empty(&self) -> Sums<V> {
-        [V::zero(); 5]
+    fn empty(&self) -> [V; N] {
+        [V::zero(); N]
     }
 
     #[inline(always)]
-    fn fold(&self, tile: &Tile, _: &mut Scratch<V>) -> Sums<V> {
-        let ahead = INPUTS.map(|slot| tile.ahead::<V>(slot, false));
-        direct::sums::<T, V, 2, 5>(
+    fn fold(&self, tile: &Tile, _: &mut Scratch<V>) -> [V; N] {
+        let ahead = [
+            tile.ahead::<V>(RESULT, false),
+            tile.ahead::<V>(UPSTREAM, false),
+        ];
+        direct::sums::<T, V, 2, N>(
             tile,
             INPUTS,
             ahead,
             #[inline(always)]
-            |terms, sums| self.add(terms, sums),
+            |terms, totals| sums::add(terms, totals),
         )
     }
 
     #[inline(always)]
-    fn merge(&self, _: &Tile, a: Sums<V>, b: Sums<V>) -> Sums<V> {
+    fn merge(&self, _: &Tile, a: [V; N], b: [V; N]) -> [V; N] {
         plus(a, b)
     }
 
     #[inline(always)]
-    fn finish(&self, rows: &Tile, sums: Sums<V>, scratch: &mut Scratch<V>) -> Finished<V> {
-        let [dot, doubt] = self.judge(
-            sums,
-            #[inline(always)]
-            |sum| sum,
-        );
-        match doubt.is_finite() {
+    fn finish(&self, rows: &Tile, sums: [V; N], scratch: &mut Scratch<V>) -> Finished<V> {
+        let dot = self.judge.dot(sums);
+        match dot.is_finite() {
             true => Finished::Dot(dot),
             false => Finished::Afresh(finish_afresh(self.afresh, rows, scratch)),
         }
@@ -237,15 +227,18 @@ impl<T: WithDType, V: Vector> Op<V> for FromResult<'_, T> {
     }
 }
 
+/// The most columns that are folded as one tile.
+fn widest(plan: &Plan) -> usize {
+    if plan.across { plan.piece_cols } else { HELD }
+}
+
 /// Columns that are few enough for one tile leave the scratch as a `whole` store needs it.
 fn fold_afresh<V: Vector>(
     op: &Gradient,
     tile: &Tile,
     scratch: &mut Scratch<V>,
 ) -> <Gradient as Op<V>>::State {
-    let plan = tile.plan;
-    let widest = if plan.across { plan.piece_cols } else { HELD };
-    if tile.cols <= widest {
+    if tile.cols <= widest(tile.plan) {
         return enabled!(op.fold(tile, scratch));
     }
     let (middle, end) = (tile.first + tile.cols / 2, tile.first + tile.cols);
