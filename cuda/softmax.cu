@@ -4,6 +4,7 @@
 #define KERNELS(T)                                                                                  \
     FUSED_KERNEL(softmax_##T##_short, 512, Softmax<T, Short<T, 8>, Extras::None>)                   \
     FUSED_KERNEL(softmax_##T##_packed, 384, Softmax<T, Packed<T, 8>, Extras::None>)                 \
+    FUSED_KERNEL(softmax_##T##_bundled, 384, Bundle<T, Softmax<T, Member<T, 8>, Extras::None>>)     \
     FUSED_KERNEL(softmax_##T##_single, 384, Softmax<T, Single<32>, Extras::None>)                   \
     FUSED_KERNEL(softmax_##T##_short_masked, 320, Softmax<T, Short<T, 8>, Extras::Mask>)            \
     FUSED_KERNEL(softmax_##T##_packed_masked, sizeof(fused::T) == 2 ? 384 : 256,                    \

@@ -14,6 +14,9 @@ use crate::job::{Job, JobBuilder, Kernel};
 
 /// Implemented by Candle's storage type for each device.
 pub trait Backend: BackendStorage {
+    /// Whether a loss job can sum or average its rows, which saves a pass over their losses.
+    const REDUCES_LOSSES: bool = false;
+
     fn of(storage: &Storage) -> Option<&Self>;
 
     fn into_storage(self) -> Storage;

@@ -73,6 +73,7 @@ impl Strategy {
         let split = Tuning {
             piece_bytes: 1,
             split_batches: 0,
+            block_tallies: 3,
             ..one_block_of(64)
         };
         match self {
@@ -81,7 +82,7 @@ impl Strategy {
                 ..tuned
             },
             Self::Streaming => Tuning {
-                stash_batches: 0,
+                stash_bytes: 0,
                 ragged_bytes: 0,
                 ..one_block_of(4)
             },
@@ -159,6 +160,8 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
         pack: 16 / element_bytes,
         packs: 8,
         kept_bytes: 128,
+        rows: 1,
+        state_values: Tile::STATE_VALUES,
     };
     let limits = Limits {
         processors: 132,
@@ -166,6 +169,8 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
         resident_threads: 768,
         stash_bytes: 264,
         cluster: 16,
+        cluster_processors: 112,
+        shared_bytes: 227 << 10,
     };
     let form = |cols| {
         [false, true].map(|stores| {
@@ -176,6 +181,7 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
                 live_cols: cols,
                 element_bytes,
                 short: false,
+                takes_turns: false,
                 ragged: false,
                 full: false,
                 costly_rows: false,

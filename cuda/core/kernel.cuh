@@ -1,6 +1,7 @@
 // How a file of kernels declares them.
 #pragma once
 
+#include "bundle.cuh"
 #include "short_walk.cuh"
 #include "walk.cuh"
 

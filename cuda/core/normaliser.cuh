@@ -4,7 +4,7 @@
 // in it has max −inf and rest −1, and a NaN or +inf makes rest NaN.
 #pragma once
 
-#include "tile.cuh"
+#include "batch.cuh"
 
 namespace fused {
 
@@ -22,31 +22,44 @@ template <class W> struct Normaliser {
         return exactly(z.max(tile), z, tile, rate, visit);
     }
 
-    template <class T, class Shape>
-    static FUSED_INLINE Normaliser of(const Batch<T, Shape>& z, const Shape& tile, W rate) {
-        return of(z, tile, rate, [](int, int, W, W) {});
-    }
-
-    // As exact, and cheaper for halves that are not needed again.
-    template <class T, class Shape>
-    static FUSED_INLINE Normaliser using_up(Batch<T, Shape> z, const Shape& tile, W rate) {
+    // As exact, and cheaper for halves. They are cheaper still if they are not `Needed` again.
+    template <bool Needed, class T, class Shape>
+    static FUSED_INLINE Normaliser of(Batch<T, Shape> z, const Shape& tile, W rate) {
+        const auto ignore = [](int, int, W, W) {};
         if constexpr (!Batch<T, Shape>::PAIRED) {
-            return of(z, tile, rate);
+            return of(z, tile, rate, ignore);
         } else {
-            const auto [max, second] = z.take_max(tile);
-            const W base = Normaliser{max}.base(), offset = -base * rate;
-            W rest = power((second - base) * rate);
+            float2 top = {};
+            if (Needed) top.x = z.max(tile);
+            else top = z.sift(tile, [&](int u, const auto& others) { z.packs[u] = others; });
+            const W max = top.x, base = Normaliser{max}.base(), offset = -base * rate;
+            W sum = 0;
             if (is_moderate(offset)) {
-                W sum = 0;
-                tile.each([&](int u, int i) { sum += power(fma(z(u, i), rate, offset)); });
+                const auto add = [&](int, const auto& others) {
+                    FUSED_UNROLL
+                    for (int i = 0; i < Shape::N; ++i) sum += power(fma(others[i], rate, offset));
+                };
+                if (Needed) top = z.sift(tile, add);
+                else tile.each_pack([&](int u) { add(u, z.packs[u]); });
                 // This takes the rounding of the offset out again.
-                rest = fma(sum, power(-fma(base, rate, offset)), rest);
+                sum *= power(-fma(base, rate, offset));
+            } else if (Needed) {
+                return exactly(max, z, tile, rate, ignore);
             } else {
-                tile.each([&](int u, int i) { rest += power((z(u, i) - base) * rate); });
+                tile.each([&](int u, int i) { sum += power((z(u, i) - base) * rate); });
             }
             // The max's own term, less 1, is 0 unless the max is infinite.
-            return {max, rest + (power(max - base) - 1)};
+            return {max, sum + power((top.y - base) * rate) + (power(max - base) - 1)};
         }
+    }
+
+    // Exact enough for probabilities, though not for the logarithms of a confident row.
+    template <class T, class Shape>
+    static FUSED_INLINE Normaliser plainly(const Batch<T, Shape>& z, const Shape& tile, W rate) {
+        const W max = z.max(tile), base = Normaliser{max}.base();
+        W all = 0;
+        tile.each([&](int u, int i) { all += power((z(u, i) - base) * rate); });
+        return {max, all - 1};
     }
 
     // With `rough`, the sum may be off by what a half cannot show. `visit(u, i, power)` sees each element.

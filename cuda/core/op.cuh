@@ -14,17 +14,25 @@ namespace fused {
 
 // What an op has unless it says otherwise.
 struct OpDefaults {
+    // The rows that it takes as one.
+    static constexpr int ROWS = 1;
     static constexpr bool FOLDS = true, STORES = true, FILLS = false, SEGMENTS = true;
     // Packs start at the row's first column, and those of a warp stay neighbours.
     static constexpr bool IN_CHUNKS = false;
+    // In the phase TALLY, `report` leaves the row's result in a member `tally` rather than in memory.
+    static constexpr bool TALLIES = false;
 
     // Waits for what the constructor asked of memory, and may then empty `live`. A short row's
     // load comes first, so that the two overlap.
-    FUSED_INLINE void narrow(int) {}
+    FUSED_INLINE void narrow() {}
     FUSED_INLINE void prefetch(Range, int) const {}
+    // The last step of `load`, for values that a bundle has loaded in its place.
+    template <class Kept, class Shape> FUSED_INLINE void tidy(Kept&, const Shape&) const {}
     // Adds to a thread's state what does not come from its tiles.
     template <class State> FUSED_INLINE void seal(State&) const {}
     template <class Result> FUSED_INLINE void report(const Result&) const {}
+    // Overwrites single elements of what was just stored.
+    template <class Shape, class Result> FUSED_INLINE void mend(const Shape&, const Result&) const {}
 };
 
 // 16 bytes of T at a time, or single elements at any stride. src/cuda/kernels.rs mirrors these.

@@ -37,7 +37,7 @@ union Scalar {
 };
 
 namespace phase {
-constexpr u32 FOLD = 1, GATHER = 2, CLUSTER = 4, SAVE = 8, STORE = 16, PREFETCH = 32;
+constexpr u32 FOLD = 1, GATHER = 2, CLUSTER = 4, SAVE = 8, STORE = 16, PREFETCH = 32, TALLY = 64;
 }
 
 struct Walk {

@@ -95,6 +95,13 @@ struct Row {
     i64 origin;
     Range range;
 
+    // The row that lies `nth` elements on in the input and the output, along the innermost dim.
+    FUSED_INLINE Row beside(int nth) const {
+        Row row = *this;
+        row.index += nth, row.place.inner += nth, row.offsets[X] += nth, row.offsets[OUT] += nth;
+        return row;
+    }
+
     // `range`, less what lies outside the columns `[begin, end)` of the whole row.
     FUSED_INLINE Range within(i64 begin, i64 end) const {
         const int first = min(max(begin - origin, i64(range.begin)), i64(range.end));

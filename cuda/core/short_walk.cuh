@@ -1,61 +1,55 @@
 // The walk over rows that one batch of up to a warp holds, where each instruction beside the
-// elements' own counts: it has no loop, no phases and no barrier.
-//
-// A thread's stores would cover parts of sectors. But the rows of a warp follow each other in the
-// output, so they are put together in shared memory, the stage, and copied out from there.
+// elements' own counts: it has no phases and no barrier.
 #pragma once
 
 #include "op.cuh"
-#include "team.cuh"
+#include "stage.cuh"
+#include "tally.cuh"
 
 namespace fused {
 
 template <class Op> struct ShortWalker {
     using Shape = typename Op::Shape;
+    using Kept = typename Op::Kept;
     using State = typename Op::State;
     static constexpr int N = Shape::N, BYTES = 16 / N;
-    // The stage and the output agree in their alignment to this many elements. The host leaves room for it.
-    static constexpr int STAGE_ALIGNMENT = 16;
 
     const Params& params;
     const Walk& walk;
+    const u32 thread;
     const int cols, lanes, warp_rows;
-    // The thread's row among those of its warp, and its place in that row's team.
+    // The thread's row among those of its warp, and its place in that row's team. The threads left
+    // over take part in the merge, but report and store nothing.
     const int nth, lane;
     const u64 first_row;
-    // Fewer than `warp_rows` at the end. The threads left over take part in the merge, with no columns.
-    const int rows;
 
-    FUSED_INLINE explicit ShortWalker(const Params& params)
+    FUSED_INLINE explicit ShortWalker(const Params& params, u32 thread = threadIdx.x)
         : params(params),
           walk(params.walk),
+          thread(thread),
           cols(walk.cols),
           lanes(walk.lanes),
           warp_rows(32 * walk.lane_reciprocal >> 24),
-          nth(threadIdx.x % 32 * walk.lane_reciprocal >> 24),
-          lane(threadIdx.x % 32 - nth * lanes),
-          first_row(u64(blockIdx.x) * walk.block_rows + threadIdx.x / 32 * warp_rows),
-          rows(min(i64(walk.rows - first_row), i64(warp_rows))) {}
+          nth(thread % 32 * walk.lane_reciprocal >> 24),
+          lane(thread % 32 - nth * lanes),
+          first_row(u64(blockIdx.x) * walk.block_rows + thread / 32 * warp_rows) {}
 
-    // Where the warp's first row starts on the stage, in elements.
-    FUSED_INLINE int staged() const {
-        const int room = (warp_rows * cols + 2 * STAGE_ALIGNMENT - 1) & -STAGE_ALIGNMENT;
-        return threadIdx.x / 32 * room + low_address(OUT, first_row * cols) % STAGE_ALIGNMENT;
+    // The low bits of the address of an element of the input, counted in elements.
+    FUSED_INLINE u32 alignment(u32 offset) const { return u32(reinterpret_cast<u64>(params[X].data)) / BYTES + offset; }
+    FUSED_INLINE Stage<BYTES> stage() const { return {walk, thread, alignment(first_row * cols)}; }
+
+    FUSED_INLINE int rows_from(u64 first) const { return min(walk.rows - first, u64(warp_rows)); }
+
+    // Threads with no row of their own among those from `first` on take the last.
+    FUSED_INLINE Row row_at(u64 first) const {
+        const int own = min(nth, rows_from(first) - 1);
+        const Place place(params, first + own);
+        return {first + own, place, {place.offset(params, X), Op::STORES ? stage().start + own * cols : 0}};
     }
 
-    // The low bits of an element's address, counted in elements.
-    FUSED_INLINE u32 low_address(int slot, u32 offset) const {
-        return u32(reinterpret_cast<u64>(params[slot].data)) / BYTES + offset;
-    }
-
-    FUSED_INLINE Row own_row() const {
-        const int own = min(nth, rows - 1);
-        const Place place(params, first_row + own);
-        Row row = {first_row + own, place, {place.offset(params, X), Op::STORES ? staged() + own * cols : 0}};
-        const int shift = (Op::STORES ? u32(row.offsets[OUT]) : low_address(X, row.offsets[X])) % N;
-        row.origin = -shift;
-        row.range = nth < rows ? Range{shift, shift + cols} : Range{};
-        return row;
+    // The columns of a row's first pack that lie before it.
+    FUSED_INLINE int shift_of(const Row& row) const {
+        return (Op::STORES ? u32(row.offsets[OUT]) : alignment(row.offsets[X])) % N;
     }
 
     // Leaves the row's state with the first lane, or if the op stores with every lane.
@@ -69,32 +63,31 @@ template <class Op> struct ShortWalker {
         return exchange(state, [&](u32 word) { return __shfl_sync(~0u, word, nth * lanes); });
     }
 
-    FUSED_INLINE void copy_out() const {
-        const int thread = threadIdx.x % 32;
-        const int begin = staged() * BYTES, end = begin + rows * cols * BYTES;
-        const int whole_begin = min((begin + 15) & -16, end), whole_end = max(end & -16, whole_begin);
-        const char* const from = reinterpret_cast<const char*>(shared_memory);
-        char* const to = in_memory<char>(reinterpret_cast<u64>(params[OUT].data) + first_row * cols * BYTES - begin);
-        __syncwarp();
-
-        // The threads start on a sector.
-        int at = (whole_begin & -32) + thread * 16;
-        FUSED_ROLLED
-        for (at += at < whole_begin ? 32 * 16 : 0; at < whole_end; at += 32 * 16)
-            *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at);
-        at = (thread < 16 ? begin : whole_end - 32) + thread * 2;
-        if (at < (thread < 16 ? whole_begin : end))
-            *reinterpret_cast<short*>(to + at) = *reinterpret_cast<const short*>(from + at);
+    FUSED_INLINE Shape tile_of(Range live) const {
+        return Shape::at(live.begin & -N, {lane, lanes, walk.lane_reciprocal}, live);
     }
 
-    FUSED_INLINE void run() const {
-        if (rows <= 0) return;
-        const Row row = own_row();
-        wait_for_inputs();
+    template <class Result>
+    FUSED_INLINE void store(Op& op, Range row, const Kept& kept, const Shape& tile, const Result& result) const {
+        op.output.start = (stage().start + nth * cols) & -N;
+        op.store(kept, tile, result);
+        op.mend(tile, result);
+        if constexpr (Op::FILLS) {
+            if (op.live.end - op.live.begin < cols) op.output.fill_around(op.live, row, lane, lanes, op.outside());
+        }
+        stage().copy_out(reinterpret_cast<u64>(params[OUT].data) + first_row * cols * BYTES,
+                         rows_from(first_row) * cols);
+    }
+
+    // Takes the warp's rows from `first` on. `tile_for(op)` gives the thread's tile.
+    template <class F> FUSED_INLINE Op take(Row row, int shift, u64 first, F tile_for) const {
+        const int rows = rows_from(first);
+        row.origin = -shift;
+        row.range = nth < rows || !Op::STORES ? Range{shift, shift + cols} : Range{};
         Op op(params, row, lane);
-        Shape tile = Shape::at(op.live.begin & -N, {lane, lanes, walk.lane_reciprocal}, op.live);
-        const auto kept = op.load(tile);
-        op.narrow(lane);
+        Shape tile = tile_for(op);
+        const Kept kept = op.load(tile);
+        op.narrow();
         if (Op::FILLS && Op::STORES && op.live.begin == op.live.end) tile.clear();
 
         State state = op.fold(kept, tile);
@@ -102,13 +95,40 @@ template <class Op> struct ShortWalker {
         const auto result = op.finish(merge_lanes(op, state));
         if (nth < rows && lane == 0) op.report(result);
 
-        if constexpr (Op::STORES) {
-            op.store(kept, tile, result);
-            if constexpr (Op::FILLS) {
-                if (op.live.end - op.live.begin < cols)
-                    op.output.fill_around(op.live, row.range, lane, lanes, op.outside());
-            }
-            copy_out();
+        // The shuffle has the compiler work out the thread's place again, rather than spill it meanwhile.
+        if constexpr (Op::STORES)
+            ShortWalker(params, __shfl_sync(~0u, thread, thread)).store(op, row.range, kept, tile, result);
+        return op;
+    }
+
+    // A warp takes rows in turns, for one tile and one tally. The host keeps them aligned alike.
+    FUSED_INLINE auto take_turns() const {
+        const int shift = shift_of(row_at(first_row));
+        const Shape tile = tile_of({shift, shift + cols});
+        decltype(Op::tally) tally;
+        wait_for_inputs();
+        FUSED_ROLLED
+        for (u64 first = first_row; first < walk.rows; first += u64(gridDim.x) * walk.block_rows)
+            tally += take(row_at(first), shift, first, [&](const Op&) { return tile; }).tally;
+        return tally;
+    }
+
+    FUSED_INLINE Op take_once() const {
+        const Row row = row_at(first_row);
+        wait_for_inputs();
+        return take(row, shift_of(row), first_row, [&](const Op& op) { return tile_of(op.live); });
+    }
+
+    FUSED_INLINE void run() const {
+        if constexpr (Op::TALLIES) {
+            decltype(Op::tally) tally;
+            // With stores, what a loop keeps in registers would cost more threads than it is worth.
+            if constexpr (!Op::STORES) tally = take_turns();
+            else if (first_row < walk.rows) tally = take_once().tally;
+            else wait_for_inputs();
+            if (walk.phases & phase::TALLY) tally.save(params, blockDim.x / 32);
+        } else if (first_row < walk.rows) {
+            take_once();
         }
     }
 };

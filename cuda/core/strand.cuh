@@ -1,7 +1,7 @@
 // One operand along a row, and how its tiles move to and from memory.
 #pragma once
 
-#include "tile.cuh"
+#include "batch.cuh"
 
 namespace fused {
 
@@ -108,6 +108,7 @@ template <class T, bool Greedy = false> struct Strand {
     // Rounds and stores `value(u, i)` for each element. The walk aligns packs to the output.
     template <class Shape, class F> FUSED_INLINE void store(const Shape& tile, F value) const {
         constexpr int N = Shape::N;
+        if constexpr (Shape::IN_BUNDLE) return tile.results->set_all(value);
         u64 next = address<N>(tile.first);
         tile.each_pack([&](int u) {
             const auto pack = Pack<T, N>::of([&](int i) { return value(u, i); });

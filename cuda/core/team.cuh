@@ -34,6 +34,8 @@ struct Team {
 
     FUSED_INLINE int beside() const { return threadIdx.x & ((1 << abreast_log2) - 1); }
 
+    FUSED_INLINE bool shares_warp() const { return lanes << abreast_log2 <= 32; }
+
     // Comes first in a block of a cluster, whose other blocks will each send it their states.
     template <class State> FUSED_INLINE void open_inbox() const {
         Inbox::open(sizeof(State) * gridDim.y << abreast_log2);
@@ -87,31 +89,6 @@ struct Team {
     template <class State> FUSED_INLINE State agreed(State state) const {
         const int leader = (threadIdx.x - (lane << abreast_log2)) % 32;
         return exchange(state, [=](u32 word) { return __shfl_sync(~0u, word, leader); });
-    }
-};
-
-// A thread's own place in shared memory for the batches that its registers cannot hold.
-template <class Kept> struct Stash {
-    static constexpr int CHUNKS = sizeof(Kept) / 16;
-    static_assert(sizeof(Kept) % 16 == 0);
-
-    static FUSED_INLINE uint4* place(const Walk& walk, int batch) {
-        return shared_memory + walk.stash_offset + (batch * blockDim.x + (threadIdx.x & ~31)) * CHUNKS +
-               threadIdx.x % 32;
-    }
-
-    static FUSED_INLINE void put(const Walk& walk, int batch, const Kept& kept) {
-        uint4 chunks[CHUNKS];
-        memcpy(chunks, &kept, sizeof(Kept));
-        FUSED_UNROLL
-        for (int c = 0; c < CHUNKS; ++c) place(walk, batch)[c * 32] = chunks[c];
-    }
-
-    static FUSED_INLINE void take(const Walk& walk, int batch, Kept& kept) {
-        uint4 chunks[CHUNKS];
-        FUSED_UNROLL
-        for (int c = 0; c < CHUNKS; ++c) chunks[c] = place(walk, batch)[c * 32];
-        memcpy(&kept, chunks, sizeof(Kept));
     }
 };
 

@@ -8,7 +8,8 @@
 #include <new>
 
 #include "op.cuh"
-#include "team.cuh"
+#include "stash.cuh"
+#include "tally.cuh"
 
 namespace fused {
 
@@ -22,7 +23,7 @@ template <class Op> struct Walker {
     using State = typename Op::State;
     static constexpr int N = Shape::N;
     // Rows abreast share their sectors, so skipping one saves nothing, and waiting to learn of it costs.
-    static constexpr bool NARROWS_LATE = N == 1 && !Op::STORES && !Op::SEGMENTS;
+    static constexpr bool NARROWS_LATE = N == 1 && !(Op::STORES && Op::FILLS) && !Op::SEGMENTS;
 
     const Params& params;
     const Walk& walk;
@@ -44,8 +45,9 @@ template <class Op> struct Walker {
     FUSED_INLINE int grain() const { return Op::STORES && Op::FILLS && N > 1 ? walk.grain_packs * N : N; }
 
     FUSED_INLINE Row row_at(u64 segment) const {
-        const Place place(params, Op::SEGMENTS ? team.row * walk.segments + segment : team.row);
-        Row row = {team.row, place, {place.offset(params, X), Op::STORES ? place.offset(params, OUT) : 0}};
+        const u64 index = team.row * Op::ROWS;
+        const Place place(params, Op::SEGMENTS ? index * walk.segments + segment : index);
+        Row row = {index, place, {place.offset(params, X), Op::STORES ? place.offset(params, OUT) : 0}};
         int shift = 0;
         if constexpr (N > 1 && !Op::IN_CHUNKS) {
             constexpr int ANCHOR = Op::STORES ? OUT : X;
@@ -95,7 +97,7 @@ template <class Op> struct Walker {
                 if (batch < walk.stash_batches) Stash<Kept>::put(walk, batch, kept);
             }
         }
-        if (NARROWS_LATE) op.narrow(team.lane);
+        if (NARROWS_LATE) op.narrow();
         op.seal(state);
         return batch;
     }
@@ -114,6 +116,7 @@ template <class Op> struct Walker {
             }
             tile.cut_to(stored);
             op.store(kept, tile, result);
+            op.mend(tile, result);
         }
     }
 
@@ -141,14 +144,14 @@ template <class Op> struct Walker {
         auto row = row_at(segment);
         wait_for_inputs();
         Op op(params, row, team.lane);
-        if (!NARROWS_LATE) op.narrow(team.lane);
+        if (!NARROWS_LATE) op.narrow();
         if constexpr (Op::STORES && Op::FILLS) {
             if (stores && fills_first()) fill(op, row.range);
         }
         const auto go_to = [&](u64 next) {
             row = row_at(next);
             new (&op) Op(params, row, team.lane);
-            op.narrow(team.lane);
+            op.narrow();
         };
 
         if constexpr (Op::FOLDS) {
@@ -160,7 +163,7 @@ template <class Op> struct Walker {
                 }
                 if (!keep) held = 0;
             } else if (in_phase(phase::GATHER)) {
-                if (NARROWS_LATE) op.narrow(team.lane);
+                if (NARROWS_LATE) op.narrow();
                 const State* partials = params[PARTIALS_IN].template as<State>() + team.row * walk.partials;
                 _Pragma("unroll 4")
                 for (u32 part = team.lane; part < walk.partials; part += team.lanes)
@@ -178,6 +181,10 @@ template <class Op> struct Walker {
         }
         const auto result = op.finish(state);
         if (leads && part == 0) op.report(result);
+        if constexpr (Op::TALLIES) {
+            const u32 warps = team.shares_warp() ? blockDim.x / 32 : 1;
+            if (in_phase(phase::TALLY) && part == 0 && threadIdx.x / 32 < warps) op.tally.save(params, warps);
+        }
         if constexpr (Op::STORES) {
             if (stores) {
                 // The fold, if there was one, left off at the last segment.

@@ -6,6 +6,7 @@
 
 #include "../core/normaliser.cuh"
 #include "../core/op.cuh"
+#include "../core/tally.cuh"
 
 namespace fused {
 
@@ -30,7 +31,7 @@ template <class W> struct LossState<W, false> {
 template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : OpDefaults {
     static constexpr int TARGETS = 2, UPSTREAM = 3, BIAS = 4, WEIGHTS = 5, FACTORS = 6;
     static constexpr int LOSSES = 7, Z_LOSSES = 8, SUMMARY = 9, SHARDS = 10;
-    static constexpr bool STORES = Stores, FILLS = true, SEGMENTS = Full;
+    static constexpr bool STORES = Stores, FILLS = true, SEGMENTS = Full, TALLIES = true;
 
     using W = Wide<T>;
     using Shape = Shape_;
@@ -38,8 +39,6 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
     using Values = Batch<std::conditional_t<Full, W, T>, Shape>;
     using State = LossState<W, Full>;
     static constexpr int N = Shape::N;
-
-    enum class Kind { Counted, Ignored, OutOfRange };
 
     struct Result {
         State state;
@@ -56,14 +55,13 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
     Range live;
     u64 index;
     i64 origin, targets_at, target = 0;
-    // The weight of the target's class.
+    // The weight of the target's class: 0 if it is ignored, and otherwise NaN if there is no such class.
     W weight = 1;
-    Kind kind = Kind::Counted;
-    // The target's column in this piece, or a column that no tile has.
-    int target_col = -N;
-    // Whether this thread reads the target's logit.
-    bool picks = false;
+    // The target's column in this piece, or one of two columns that no tile has.
+    static constexpr int ELSEWHERE = -N, IGNORED = -2 * N;
+    int target_col = ELSEWHERE, lane;
     T picked = T(0.f);
+    Tally<W> tally;
 
     FUSED_INLINE Loss(const Params& params, const Row& row, int lane)
         : params(params),
@@ -73,7 +71,8 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
           live(row.range),
           index(row.index),
           origin(row.origin),
-          targets_at(Full && params.options.has(flag::PROBABILITIES) ? row.start<N, TARGETS>(params) : 0) {
+          targets_at(has_probabilities() ? row.start<N, TARGETS>(params) : 0),
+          lane(lane) {
         if (!options.has(flag::IDS)) return;
         // The logits are on their way while the target says whether they are needed.
         if (Stores && N > 1 && !Shape::SHORT && folds())
@@ -81,20 +80,17 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         target = read_id(params[TARGETS], row.place.offset(params, TARGETS));
     }
 
-    FUSED_INLINE void narrow(int lane) {
+    FUSED_INLINE void narrow() {
         if (!options.has(flag::IDS)) return;
-        if (options.ignores(target)) kind = Kind::Ignored;
-        else if (u64(target) >= u64(options.classes)) kind = Kind::OutOfRange;
-        if (kind == Kind::Ignored) live.end = live.begin;
-        else if (kind == Kind::OutOfRange) weight = not_a_number<W>;
+        if (u64(target) >= u64(options.classes)) weight = not_a_number<W>;
         else if (params[WEIGHTS].bound()) weight = params[WEIGHTS].as<W>()[target];
+        if (options.ignores(target)) weight = 0, live.end = live.begin, target_col = IGNORED;
 
-        const i64 col = target - options.first_class - origin;
-        if (col < live.begin || col >= live.end) return;
-        target_col = col;
+        const u64 past = u64(target) - options.first_class - (origin + live.begin);
+        if (past >= u32(live.end - live.begin)) return;
+        target_col = live.begin + int(past);
         // Read ahead of the merge, after which the gradient may overwrite it.
-        picks = lane == 0 && folds();
-        if (picks) picked = *input.template at<N>(target_col);
+        if (picks()) picked = *input.template at<N>(target_col);
     }
 
     FUSED_INLINE W rate() const { return W(options.unit) * per_nat<W>; }
@@ -119,14 +115,14 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             state.mass *= soft_unit();
             state.gaps = weigh(soft_unit(), state.gaps);
         } else {
-            state.normaliser = Stores ? Normaliser<W>::of(x, tile, rate()) : Normaliser<W>::using_up(x, tile, rate());
+            state.normaliser = Normaliser<W>::template of<Stores>(x, tile, rate());
         }
         return state;
     }
 
     FUSED_INLINE void seal(State& state) const {
         state.picked = W(picked);
-        if (Full && params[BIAS].bound() && picks) state.picked += params[BIAS].as<W>()[origin + target_col];
+        if (Full && params[BIAS].bound() && picks()) state.picked += params[BIAS].as<W>()[origin + target_col];
     }
 
     FUSED_INLINE State merge(State a, State b) const {
@@ -150,7 +146,7 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             for (u32 shard = 0; shard < options.shards; ++shard, summary += params.walk.rows)
                 state = merge(state, *summary);
         }
-        Result row = {state, options.has(flag::PROBABILITIES) ? 0 : W(options.confidence) * weight};
+        Result row = {state, has_probabilities() ? 0 : W(options.confidence) * weight};
         row.base = state.normaliser.base();
         if (!Stores) return row;
 
@@ -167,12 +163,12 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         return row;
     }
 
-    FUSED_INLINE void report(const Result& row) const {
+    FUSED_INLINE void report(const Result& row) {
         const State& state = row.state;
         if (Full && params[SUMMARY].bound()) params[SUMMARY].as<State>()[index] = state;
         if (!params[LOSSES].bound()) return;
 
-        const bool targeted = options.has(flag::IDS | flag::PROBABILITIES);
+        const bool targeted = options.has(flag::IDS) || has_probabilities();
         W loss = 0, z_loss = 0;
         if (!targeted || has_z_loss(state)) loss = state.normaliser.log_sum_exp(options.unit);
         if (targeted) {
@@ -182,7 +178,11 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             // The last term is there even with no mass, to pass on a NaN.
             loss = weigh(row.hard, fma(row.base - z, unit, log_sum)) + state.gaps * unit + state.mass * log_sum;
         }
-        if (kind != Kind::Counted) loss = kind == Kind::Ignored ? 0 : not_a_number<W>, z_loss = 0;
+        if (target_col == IGNORED) loss = z_loss = 0;
+        if (params.walk.phases & phase::TALLY) {
+            tally = {loss + z_loss, weight};
+            return;
+        }
         if (params[Z_LOSSES].bound()) params[Z_LOSSES].as<W>()[index] = z_loss;
         else loss += z_loss;
         params[LOSSES].as<W>()[index] = loss;
@@ -230,15 +230,20 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
             else if (sizeof(T) > 2 && isfinite(per_term)) output.store(tile, usual);
             else output.store(tile, [&](int u, int i) { return values(u, i) == -inf<W> ? 0 : usual(u, i); });
         }
+    }
 
-        // The target's element is mended once it is written: on the stage by any thread, and in memory by the same.
+    // The target's element: on the stage by any thread, and in memory by the one that stored it.
+    FUSED_INLINE void mend(const Shape& tile, const Result& row) const {
         if constexpr (Shape::SHORT) __syncwarp();
-        if (Shape::SHORT ? picks : tile.has(target_col))
+        if (Shape::SHORT ? picks() : tile.has(target_col))
             output.as().template store_one<Shape>(target_col, row.at_target);
     }
 
   private:
+    FUSED_INLINE bool has_probabilities() const { return Full && options.has(flag::PROBABILITIES); }
     FUSED_INLINE bool folds() const { return Shape::SHORT || params.walk.phases & phase::FOLD; }
+    // Whether this thread reads the target's logit.
+    FUSED_INLINE bool picks() const { return lane == 0 && target_col >= 0 && folds(); }
     FUSED_INLINE bool has_z_loss(const State& state) const {
         return W(options.z_loss) != 0 && state.normaliser.rest != -1;
     }
@@ -263,12 +268,12 @@ template <class T, class Shape_, bool Full, bool Stores = true> struct Loss : Op
         return Values::of(tile, [&](int u, int i) { return W(tile.holds(u, i)); });
     }
 
-    FUSED_INLINE W soft_unit() const { return options.has(flag::PROBABILITIES) ? 1 : W(options.share); }
+    FUSED_INLINE W soft_unit() const { return has_probabilities() ? 1 : W(options.share); }
 
     // In that unit.
     FUSED_INLINE Values soft_weights(const Shape& tile) const {
         Values weights = class_weights(tile);
-        if (options.has(flag::PROBABILITIES)) {
+        if (has_probabilities()) {
             const auto q = load_companion<T, false>(params[TARGETS], targets_at, tile);
             weights.set_all(
                 [&](int u, int i) { return weights(u, i) * fma(W(options.confidence), q(u, i), W(options.share)); });

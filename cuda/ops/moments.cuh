@@ -55,9 +55,14 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
 
     FUSED_INLINE void prefetch(Range range, int lane) const { input.prefetch(range, lane); }
 
-    // A tile's pivot is its first element. It fills the gaps too, where it adds nothing to the sums.
     FUSED_INLINE Kept load(const Shape& tile) const {
         Kept x = input.fetch(tile);
+        tidy(x, tile);
+        return x;
+    }
+
+    // A tile's pivot is its first element. It fills the gaps too, where it adds nothing to the sums.
+    FUSED_INLINE void tidy(Kept& x, const Shape& tile) const {
         if constexpr (N == 1) {
             FUSED_UNROLL
             for (int u = 1; u < Shape::U; ++u) {
@@ -66,7 +71,6 @@ template <class T, class Shape_, bool Stores = true> struct Moments : OpDefaults
         } else if (tile.cut(0)) {
             x.trim(tile, W(*input.template at<N>(tile.col(0, __ffs(tile.held(0)) - 1))));
         }
-        return x;
     }
 
     FUSED_INLINE State fold(const Kept& x, const Shape& tile) const {

@@ -15,7 +15,7 @@ enum class Extras { None, Mask, All };
 template <class T, class Shape_, Extras With> struct Scores : OpDefaults {
     static constexpr bool PLAIN = With == Extras::None, FULL = With == Extras::All;
     static constexpr int UPSTREAM = 2, QUERY = 3, LENGTHS = 4, SINKS = 5, SLOPES = 6, BIAS = 7, KEEP = 8, DROP = 9;
-    static constexpr bool FILLS = true, SEGMENTS = FULL && Shape_::N == 1;
+    static constexpr bool FILLS = !Shape_::IN_BUNDLE, SEGMENTS = FULL && Shape_::N == 1;
 
     using W = Wide<T>;
     using Shape = Shape_;
@@ -41,7 +41,7 @@ template <class T, class Shape_, Extras With> struct Scores : OpDefaults {
           live(row.range) {
         const auto at = [&](int slot) { return row.place.offset(params, slot); };
         if (params[SINKS].bound()) sink = read_float<W>(params[SINKS], at(SINKS));
-        if (params[QUERY].bound() || params[LENGTHS].bound()) {
+        if (FILLS && (params[QUERY].bound() || params[LENGTHS].bound())) {
             i64 length = params.walk.cols;
             if (params[LENGTHS].bound()) length = min(length, i64(params[LENGTHS].as<u32>()[at(LENGTHS)]));
             const i64 place = (params[QUERY].bound() ? at(QUERY) : 0) + length - options.queries;

@@ -21,6 +21,7 @@ template <class T, class Shape, Extras With> struct Softmax : Scores<T, Shape, W
     }
 
     FUSED_INLINE State fold(const Kept& z, const Shape& tile) const {
+        if (sizeof(T) > 2 && !log()) return State::plainly(z, tile, rate());
         return State::roughly_if(this->rough() && !log(), z, tile, rate(), [](int, int, W) {});
     }
 
@@ -103,10 +104,12 @@ template <class T, class Shape, bool Full> struct SoftmaxGradient
         } else {
             kept.z = this->scores(tile, [&] { kept.upstream = upstream().fetch(tile); });
         }
-        // A dropped position may hold anything upstream.
-        kept.upstream.clear_dropped(kept.z);
+        tidy(kept, tile);
         return kept;
     }
+
+    // A dropped position may hold anything upstream.
+    FUSED_INLINE void tidy(Kept& kept, const Shape&) const { kept.upstream.clear_dropped(kept.z); }
 
     FUSED_INLINE State fold(const Kept& kept, const Shape& tile) const {
         W dot = 0;

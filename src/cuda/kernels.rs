@@ -41,8 +41,8 @@ unsafe impl Sync for Cache {}
 
 static CACHE: LazyLock<RwLock<Cache>> = LazyLock::new(RwLock::default);
 
-/// The nearest of the kernels in `cuda/*.cu`. Only the common ones are compiled for short rows or
-/// for one mask, and f64 has only the most general of each family.
+/// The nearest of the kernels in `cuda/*.cu`. Only the common ones are compiled for short rows,
+/// bundles or one mask, and f64 has only the most general of each family.
 pub fn compiled(wanted: Variant) -> Variant {
     use Family::{Loss, LossGradient, Moments, Softmax, SoftmaxGradient};
     let Variant {
@@ -56,10 +56,14 @@ pub fn compiled(wanted: Variant) -> Variant {
         access = Access::Single;
         extras = if has_extras { Extras::All } else { extras };
     }
+    let is_common = has_extras || family == Moments;
+    if access == Access::Bundled && (extras != Extras::None || !is_common) {
+        access = Access::Single;
+    }
     if extras == Extras::Mask && (family != Softmax || access == Access::Single) {
         extras = Extras::All;
     }
-    if access == Access::Short && (extras == Extras::All || !(has_extras || family == Moments)) {
+    if access == Access::Short && (extras == Extras::All || !is_common) {
         access = Access::Packed;
     }
     Variant {
@@ -72,6 +76,23 @@ pub fn compiled(wanted: Variant) -> Variant {
 /// Mirrors the instantiations in `cuda/*.cu`.
 pub fn tile(variant: Variant) -> Tile {
     let bytes = variant.dtype.size_in_bytes();
+    // A softmax's gradient holds the upstream gradient too, and so half as many packs of each.
+    let operands = 1 + usize::from(variant.family == Family::SoftmaxGradient);
+    if variant.access == Access::Bundled {
+        let rows = 8 / bytes;
+        return Tile {
+            pack: 1,
+            packs: 8,
+            kept_bytes: 64 * operands,
+            rows,
+            state_values: rows
+                * if variant.family == Family::Moments {
+                    5
+                } else {
+                    3
+                },
+        };
+    }
     let packed = variant.access != Access::Single;
     let packs = match (variant.family, packed, variant.extras != Extras::None) {
         (Family::Convert, ..) => 8,
@@ -88,12 +109,12 @@ pub fn tile(variant: Variant) -> Tile {
     let keeps_scores = variant.extras != Extras::None
         && matches!(variant.family, Family::Softmax | Family::SoftmaxGradient);
     let kept_pack = (pack * if keeps_scores { bytes.max(4) } else { bytes }).max(4);
-    // A softmax's gradient holds the upstream gradient too, and so half as many packs of each.
-    let operands = 1 + usize::from(variant.family == Family::SoftmaxGradient);
     Tile {
         pack,
         packs: packs / operands,
         kept_bytes: packs * kept_pack,
+        rows: 1,
+        state_values: Tile::STATE_VALUES,
     }
 }
 
@@ -172,7 +193,8 @@ fn prepare(
     let stash_bytes = for_a_block * 7 / 8 / (2 * block_threads);
 
     let large_clusters = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
-    let mut cluster = 1;
+    let processors = property(Property::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let (mut cluster, mut cluster_processors) = (1, processors);
     if SINCE_HOPPER && property(Property::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? != 0 {
         set(large_clusters, 1)?;
         let largest = Shape {
@@ -185,13 +207,29 @@ fn prepare(
         cluster = query(&|answer| unsafe {
             sys::cuOccupancyMaxPotentialClusterSize(answer, function, &config)
         })?;
+        cluster = cluster.max(1);
+
+        let one_to_a_processor = Shape {
+            grid: [1, cluster as u32, 1],
+            shared_bytes: for_a_block as u32,
+            ..largest
+        };
+        let mut attributes = [one_to_a_processor.cluster()];
+        let config = one_to_a_processor.config(std::ptr::null_mut(), &mut attributes);
+        // SAFETY: as above.
+        let clusters = query(&|answer| unsafe {
+            sys::cuOccupancyMaxActiveClusters(answer, function, &config)
+        })?;
+        cluster_processors = cluster * clusters.max(1);
     }
     Ok(Limits {
-        processors: property(Property::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        processors,
+        cluster_processors,
+        shared_bytes: for_a_block,
         block_threads,
         resident_threads,
         stash_bytes,
-        cluster: cluster.max(1),
+        cluster,
     })
 }
 
@@ -213,7 +251,7 @@ fn image(family: Family) -> (&'static str, &'static [u8]) {
     match family {
         Family::Softmax => unit!("softmax"),
         Family::SoftmaxGradient => unit!("softmax_gradient"),
-        Family::Loss => unit!("loss"),
+        Family::Loss | Family::Tally => unit!("loss"),
         Family::LossGradient => unit!("loss_gradient"),
         Family::Moments | Family::MomentsGradient => unit!("moments"),
         Family::LogProbs | Family::TopK => unit!("log_probs"),

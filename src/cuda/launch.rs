@@ -43,23 +43,17 @@ impl<'a> Gpu<'a> for Uses<'a> {
             operand.address += binding.as_ref().map_or(0, |binding| binding.buffer);
         }
 
-        // SAFETY: they are plain data, and the id 0 asks for nothing.
-        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
-        // The kernel may start while the one ahead of it ends, and waits for it by itself.
-        attributes[0].id = Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        attributes[0].value.programmaticStreamSerializationAllowed = 1;
-        attributes[1].id = Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        attributes[1].value.clusterDim.x = 1;
-        attributes[1].value.clusterDim.y = launch.grid[1];
-        attributes[1].value.clusterDim.z = 1;
-        let clustered = params.walk.phases & phase::CLUSTER != 0;
-        let wanted = usize::from(SINCE_HOPPER) + usize::from(clustered);
-
         let shape = Shape {
             grid: launch.grid,
             threads: launch.threads,
             shared_bytes: launch.shared_bytes,
         };
+        // The kernel may start while the one ahead of it ends, and waits for it by itself.
+        let mut overlap = attribute(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let mut attributes = [overlap, shape.cluster()];
+        let clustered = params.walk.phases & phase::CLUSTER != 0;
+        let wanted = usize::from(SINCE_HOPPER) + usize::from(clustered);
         let config = shape.config(self.stream.cu_stream(), &mut attributes[..wanted]);
         let mut arguments = [(&raw mut params).cast()];
         // SAFETY: every kernel takes one `Params`, which the driver copies. The job's operands
@@ -77,6 +71,14 @@ impl<'a> Gpu<'a> for Uses<'a> {
     }
 }
 
+fn attribute(id: Id) -> sys::CUlaunchAttribute {
+    sys::CUlaunchAttribute {
+        id,
+        // SAFETY: it is plain data.
+        ..unsafe { std::mem::zeroed() }
+    }
+}
+
 pub struct Shape {
     pub grid: [u32; 3],
     pub threads: u32,
@@ -84,6 +86,15 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Makes a cluster of the blocks that share a row.
+    pub fn cluster(&self) -> sys::CUlaunchAttribute {
+        let mut cluster = attribute(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+        cluster.value.clusterDim.x = 1;
+        cluster.value.clusterDim.y = self.grid[1];
+        cluster.value.clusterDim.z = 1;
+        cluster
+    }
+
     pub fn config(
         &self,
         stream: sys::CUstream,

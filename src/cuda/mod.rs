@@ -17,6 +17,8 @@ use crate::job::Job;
 use crate::job::product::Product;
 
 impl Backend for CudaStorage {
+    const REDUCES_LOSSES: bool = true;
+
     fn of(storage: &Storage) -> Option<&Self> {
         match storage {
             Storage::Cuda(storage) => Some(storage),

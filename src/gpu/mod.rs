@@ -1,8 +1,9 @@
 //! What CUDA and Metal share: from a job to the launches that compute it.
 //!
-//! [`variant`] and [`work`] say which kernel a job needs, [`plan`] how its rows are spread over the GPU, and
-//! [`params`] what the kernel is told. A back end only allocates and launches.
+//! [`variant`] and [`choice`] say which kernel a job needs, [`work`] and [`plan`] how its rows are
+//! spread over the GPU, and [`params`] what the kernel is told. A back end only allocates and launches.
 
+mod choice;
 pub mod params;
 pub mod plan;
 mod sequence;

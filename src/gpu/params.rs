@@ -4,6 +4,7 @@
 
 use candle_core::{DType, Result};
 
+use crate::Reduction;
 use crate::backend::ensure;
 use crate::job::kernels::loss::Targets;
 use crate::job::kernels::{moments, softmax};
@@ -57,12 +58,15 @@ pub mod phase {
     pub const STORE: u32 = 16;
     /// Asks the cache for each batch one ahead.
     pub const PREFETCH: u32 = 32;
+    /// Each warp that finishes rows adds up their losses and weights, into `PARTIALS_OUT`.
+    pub const TALLY: u32 = 64;
 }
 
 /// How threads are laid over the rows.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Walk {
+    /// A bundle counts as one.
     pub rows: u64,
     pub segments: u64,
     /// The segments that one block takes.
@@ -80,7 +84,7 @@ pub struct Walk {
     /// The logarithm of `lanes`, rounded up.
     pub lane_bits: u32,
     pub block_rows: u32,
-    /// Where the stash starts in shared memory, in units of 16 bytes.
+    /// Where the stash starts in shared memory, or for short rows the second warp's stage, in units of 16 bytes.
     pub stash_offset: u32,
     pub stash_batches: u32,
     /// The entries of the table, and the words of each.
@@ -151,7 +155,6 @@ impl Params {
     pub fn new<B>(job: &Job<B>) -> Result<Self> {
         let mut params = Self {
             walk: Walk {
-                rows: job.rows.count() as u64,
                 segments: job.rows.segment_count() as u64,
                 cols: job.rows.run.size as i64,
                 ..Walk::default()
@@ -306,7 +309,8 @@ impl Options {
                             options.targets == Targets::Probabilities,
                             flag::PROBABILITIES,
                         )
-                        | when(options.target_gradient, flag::SECOND_GRADIENT),
+                        | when(options.target_gradient, flag::SECOND_GRADIENT)
+                        | when(options.reduction == Reduction::Mean, flag::MEAN),
                     ..base
                 }
             }

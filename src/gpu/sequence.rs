@@ -5,16 +5,17 @@ use candle_core::{DType, Result};
 use super::params::{Operand, PARTIALS_IN, PARTIALS_OUT, Params, SLOTS, phase};
 use super::plan::{Limits, Plan, Team, WARP, Work};
 use super::tuning::Tuning;
-use super::variant::{Access, Family, Tile, Variant};
-use super::{Binding, Gpu, Launch, work};
+use super::variant::{Access, Extras, Family, Tile, Variant};
+use super::{Binding, Gpu, Launch, choice, work};
+use crate::Reduction;
 use crate::backend::error;
 use crate::job::kernels::OUT;
 use crate::job::{self, Job, Kernel, Memory};
 
-/// No state has more wide values.
-const STATE_VALUES: usize = 8;
-/// The bytes that a warp's short rows may leave free on the stage, to align it with the output.
-const STAGE_SLACK: usize = 128;
+/// A loss and a weight.
+const TALLY_VALUES: usize = 2;
+/// The tallies that a thread asks for at once.
+const THREAD_TALLIES: usize = 8;
 
 /// What the kernel of log-probabilities leaves for the one that picks the top k.
 const CHUNK_MAXIMA: usize = 1;
@@ -24,7 +25,7 @@ const TOKENS_AT_ONCE: usize = 4;
 
 pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
     let tuning = Tuning::current();
-    let (variant, tile) = work::kernel(&job, &tuning, G::kernel);
+    let (variant, tile) = choice::kernel(&job, &tuning, G::kernel);
     let limits = gpu.limits(variant)?;
     let (work, wide, params) = (
         work::work(&job, variant, &tile, &tuning),
@@ -51,6 +52,7 @@ pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
         work,
         limits,
         tuning,
+        tallies: None,
         launch: Launch {
             variant,
             grid: [1; 3],
@@ -62,6 +64,11 @@ pub fn run<'a, G: Gpu<'a>>(mut gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
     };
     match job.kernel {
         Kernel::LogProbs(options) => sequence.log_probs(&plan, &tile, options),
+        Kernel::Loss(options) if options.reduction != Reduction::None => {
+            sequence.tallies = Some(0);
+            sequence.walk(&plan, &tile)?;
+            sequence.add_tallies()
+        }
         _ => sequence.walk(&plan, &tile),
     }
 }
@@ -73,6 +80,8 @@ struct Sequence<'a, G: Gpu<'a>> {
     work: Work,
     limits: Limits,
     tuning: Tuning,
+    /// For a loss that is reduced, the tallies that the last launch left.
+    tallies: Option<usize>,
     /// The next launch, which is changed from one to the next.
     launch: Launch<G::Buffer>,
 }
@@ -113,13 +122,46 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
 
     /// Leaves a state for each part, for the next launch to gather.
     fn save_partials(&mut self, plan: &Plan, tile: &Tile, phases: u32) -> Result<()> {
-        self.bind_scratch(PARTIALS_OUT, plan.parts() * STATE_VALUES)?;
+        self.bind_scratch(
+            PARTIALS_OUT,
+            self.work.rows,
+            plan.parts() * tile.state_values,
+        )?;
         self.start(plan, tile, phases | phase::SAVE)?;
+        self.pass_on_partials();
+        self.launch.params.walk.partials = plan.parts() as u32;
+        Ok(())
+    }
+
+    fn pass_on_partials(&mut self) {
         let launch = &mut self.launch;
         launch.bindings[PARTIALS_IN] = launch.bindings[PARTIALS_OUT].take();
         launch.params.operands[PARTIALS_IN] =
             std::mem::take(&mut launch.params.operands[PARTIALS_OUT]);
-        launch.params.walk.partials = plan.parts() as u32;
+    }
+
+    fn add_tallies(&mut self) -> Result<()> {
+        self.launch.variant = Variant {
+            family: Family::Tally,
+            dtype: self.wide,
+            access: Access::Single,
+            extras: Extras::None,
+        };
+        let most_threads = self.gpu.limits(self.launch.variant)?.block_threads;
+        while let Some(count) = self.tallies {
+            let share = count.min(self.tuning.block_tallies.max(2));
+            let blocks = count.div_ceil(share);
+            self.pass_on_partials();
+            self.tallies = (blocks > 1).then_some(blocks);
+            if blocks > 1 {
+                self.bind_scratch(PARTIALS_OUT, blocks, TALLY_VALUES)?;
+            }
+            let walk = &mut self.launch.params.walk;
+            (walk.phases, walk.cols, walk.piece_cols) = (0, count as i64, share as i64);
+            let threads = share.div_ceil(THREAD_TALLIES).next_multiple_of(WARP);
+            let of_warps = WARP * TALLY_VALUES * self.wide.size_in_bytes();
+            self.queue([blocks, 1, 1], threads.min(most_threads), of_warps)?;
+        }
         Ok(())
     }
 
@@ -139,8 +181,9 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
             return self.walk(plan, tile);
         }
         self.launch.params.options.chunk = tile.chunk() as u32;
-        self.bind_scratch(CHUNK_MAXIMA, self.work.cols.div_ceil(tile.chunk()))?;
-        self.bind_scratch(FINISHED_ROWS, FINISHED_ROW_VALUES)?;
+        let rows = self.work.rows;
+        self.bind_scratch(CHUNK_MAXIMA, rows, self.work.cols.div_ceil(tile.chunk()))?;
+        self.bind_scratch(FINISHED_ROWS, rows, FINISHED_ROW_VALUES)?;
         self.walk(plan, tile)?;
 
         let threads = (2 * options.top_k).max(self.tuning.top_k_threads);
@@ -153,15 +196,12 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         self.launch.variant = G::kernel(variant).0;
         self.launch.params.walk.phases = 0;
         let candidates = (threads + options.top_k) * 2 * self.wide.size_in_bytes();
-        self.queue([self.work.rows, 1, 1], threads, candidates)
+        self.queue([rows, 1, 1], threads, candidates)
     }
 
-    /// Binds room for `values` wide values a row.
-    fn bind_scratch(&mut self, slot: usize, values: usize) -> Result<()> {
-        let bytes = self
-            .work
-            .rows
-            .saturating_mul(values * self.wide.size_in_bytes());
+    /// Binds room for `count` entries of `values` wide values.
+    fn bind_scratch(&mut self, slot: usize, count: usize, values: usize) -> Result<()> {
+        let bytes = count.saturating_mul(values * self.wide.size_in_bytes());
         let buffer = self.gpu.scratch(bytes).map_err(|cause| {
             error(
                 self.op,
@@ -174,15 +214,21 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         Ok(())
     }
 
-    fn start(&mut self, plan: &Plan, tile: &Tile, phases: u32) -> Result<()> {
-        let team = plan.team;
+    fn start(&mut self, plan: &Plan, tile: &Tile, mut phases: u32) -> Result<()> {
+        let (team, row_blocks) = (plan.team, plan.blocks(self.work.rows));
+        if self.tallies.is_some() && phases & phase::SAVE == 0 {
+            let count = row_blocks * team.leading_warps();
+            self.bind_scratch(PARTIALS_OUT, count, TALLY_VALUES)?;
+            (self.tallies, phases) = (Some(count), phases | phase::TALLY);
+        }
         let whole_block = team.block_rows() == team.abreast;
         // One state for each warp and each block of a cluster, of each row abreast, after a barrier.
         let blocks = if plan.clustered { plan.pieces } else { 0 };
         let states = usize::from(whole_block) * (team.block_threads / WARP + blocks) * team.abreast;
-        let exchange = 16 + states * STATE_VALUES * self.wide.size_in_bytes();
+        let exchange = 16 + states * tile.state_values * self.wide.size_in_bytes();
 
         let walk = &mut self.launch.params.walk;
+        walk.rows = self.work.rows as u64;
         walk.group_segments = plan.group_segments as u64;
         walk.piece_cols = plan.piece_cols as i64;
         walk.phases = phases;
@@ -196,16 +242,15 @@ impl<'a, G: Gpu<'a>> Sequence<'a, G> {
         walk.lane_reciprocal = (1usize << 24).div_ceil(team.lanes) as u32;
 
         let stash = plan.stash_batches * team.block_threads * tile.kept_bytes;
-        let shared_bytes = match self.work.short {
-            true => {
-                team.block_threads / WARP * STAGE_SLACK
-                    + team.block_rows() * self.work.staged_bytes()
-            }
-            false => exchange + stash,
-        };
-        let blocks = self.work.rows.div_ceil(team.block_rows());
+        let mut shared_bytes = plan.claimed_bytes.max(exchange + stash);
+        if self.work.short {
+            // One pack more lets a warp's stage be aligned as the input is.
+            let warps = team.block_threads / WARP;
+            let packs = (team.block_rows() / warps * self.work.staged_bytes()).div_ceil(16) + 1;
+            (walk.stash_offset, shared_bytes) = (packs as u32, warps * packs * 16);
+        }
         self.queue(
-            [blocks, plan.pieces, plan.groups],
+            [row_blocks, plan.pieces, plan.groups],
             team.block_threads,
             shared_bytes,
         )

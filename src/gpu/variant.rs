@@ -16,6 +16,7 @@ pub enum Family {
     MomentsGradient,
     LogProbs,
     TopK,
+    Tally,
     Total,
     Convert,
 }
@@ -25,6 +26,8 @@ pub enum Family {
 pub enum Access {
     /// Single elements, at any stride.
     Single,
+    /// The same, of several rows at a time that lie side by side.
+    Bundled,
     /// Several neighbouring columns at a time.
     Packed,
     /// The same, for rows that one batch of a warp holds, and that follow each other in the output.
@@ -43,7 +46,7 @@ pub enum Extras {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub family: Family,
-    /// Of the input, or for a total and a conversion the wide dtype.
+    /// Of the input, or for a tally, a total and a conversion the wide dtype.
     pub dtype: DType,
     pub access: Access,
     pub extras: Extras,
@@ -56,9 +59,16 @@ pub struct Tile {
     pub packs: usize,
     /// The size of a batch in the stash.
     pub kept_bytes: usize,
+    /// The rows of a bundle, which count as one, or 1.
+    pub rows: usize,
+    /// No fewer than the wide values of a state.
+    pub state_values: usize,
 }
 
 impl Tile {
+    /// No state of one row has more wide values.
+    pub const STATE_VALUES: usize = 8;
+
     pub fn batch(&self) -> usize {
         self.pack * self.packs
     }
@@ -80,6 +90,7 @@ impl Family {
             Self::MomentsGradient => "moments_gradient",
             Self::LogProbs => "log_probs",
             Self::TopK => "top_k",
+            Self::Tally => "tally",
             Self::Total => "total",
             Self::Convert => "convert",
         }
@@ -90,6 +101,7 @@ impl Access {
     pub fn name(self) -> &'static str {
         match self {
             Self::Single => "single",
+            Self::Bundled => "bundled",
             Self::Packed => "packed",
             Self::Short => "short",
         }
@@ -181,7 +193,7 @@ impl Variant {
             Extras::All => "_full",
         };
         match self.family {
-            Family::TopK => format!("{family}_{dtype}"),
+            Family::TopK | Family::Tally => format!("{family}_{dtype}"),
             _ => format!("{family}_{dtype}_{access}{extras}"),
         }
     }

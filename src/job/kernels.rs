@@ -127,6 +127,9 @@ pub mod loss {
         pub classes: usize,
         pub first_class: usize,
         pub shards: usize,
+        /// Only a back end that [reduces losses](crate::backend::Backend::REDUCES_LOSSES) is given
+        /// any but `None`, and then no `Z_LOSSES` or shards. `LOSSES` takes one value, as from a total.
+        pub reduction: crate::Reduction,
     }
 }
 

@@ -25,6 +25,8 @@ const LIMITS: Limits = Limits {
     resident_threads: 1024,
     stash_bytes: 0,
     cluster: 1,
+    cluster_processors: 32,
+    shared_bytes: 0,
 };
 
 fn run<'a, G: Gpu<'a>>(gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
@@ -39,13 +41,15 @@ fn run<'a, G: Gpu<'a>>(gpu: G, job: Job<'a, G::Storage>) -> Result<()> {
 /// Each kernel has every option, and takes every dtype and width.
 fn kernel(wanted: Variant) -> (Variant, Tile) {
     let (access, pack) = match wanted.access {
-        Access::Single => (Access::Single, 1),
+        Access::Single | Access::Bundled => (Access::Single, 1),
         Access::Packed | Access::Short => (Access::Packed, source::PACK),
     };
     let tile = Tile {
         pack,
         packs: source::ELEMENTS / pack,
         kept_bytes: source::ELEMENTS * size_of::<f32>(),
+        rows: 1,
+        state_values: Tile::STATE_VALUES,
     };
     (Variant { access, ..wanted }, tile)
 }

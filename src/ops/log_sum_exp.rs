@@ -24,6 +24,7 @@ const KERNEL: Kernel = Kernel::Loss(Options {
     classes: 0,
     first_class: 0,
     shards: 0,
+    reduction: crate::Reduction::None,
 });
 
 /// `ln Σ exp(x)` with `dims` removed, as f32 (f64 from f64). Over no elements it is −inf.

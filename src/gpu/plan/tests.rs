@@ -1,4 +1,6 @@
+use super::planner::{MOST_PARTS, MOST_PIECE_COLS};
 use super::*;
+use crate::gpu::variant::Tile;
 
 const HOPPER: Limits = Limits {
     processors: 132,
@@ -6,6 +8,8 @@ const HOPPER: Limits = Limits {
     resident_threads: 768,
     stash_bytes: 264,
     cluster: 16,
+    cluster_processors: 112,
+    shared_bytes: 227 << 10,
 };
 const TURING: Limits = Limits {
     processors: 40,
@@ -17,6 +21,8 @@ const HALVES: Tile = Tile {
     pack: 8,
     packs: 8,
     kept_bytes: 128,
+    rows: 1,
+    state_values: Tile::STATE_VALUES,
 };
 
 fn softmax(rows: usize, cols: usize) -> Work {
@@ -27,6 +33,7 @@ fn softmax(rows: usize, cols: usize) -> Work {
         live_cols: cols,
         element_bytes: 2,
         short: false,
+        takes_turns: false,
         ragged: !cols.is_multiple_of(8),
         side_by_side: 1,
         whole_warps: false,
@@ -124,5 +131,35 @@ fn a_short_row_is_one_batch_of_a_team_that_shares_a_warp() {
                 "{cols}: {team:?}"
             );
         }
+    }
+}
+
+#[test]
+fn turns_cover_the_rows_and_lie_whole_packs_apart() {
+    for (rows, cols) in [(1000, 33), (1_500_013, 3), (330_007, 131), (1 << 33, 700)] {
+        let work = Work {
+            short: true,
+            takes_turns: true,
+            stores: false,
+            ..softmax(rows, cols)
+        };
+        let plan = plan(&work, &HOPPER);
+        let turn_rows = plan.blocks(rows) * plan.team.block_rows();
+        assert_eq!(plan.turns > 1, rows > 1000, "{plan:?}");
+        assert!(turn_rows * plan.turns >= rows, "{plan:?}");
+        assert!(plan.turns == 1 || turn_rows.is_multiple_of(HALVES.pack));
+    }
+}
+
+#[test]
+fn a_claim_leaves_room_for_all_clusters_at_once_and_no_more() {
+    let claims = (1..200).map(|rows| (rows, plan(&softmax(rows, 300_000), &HOPPER)));
+    let claims = Vec::from_iter(claims.filter(|(_, plan)| plan.claimed_bytes > 0));
+    assert!(!claims.is_empty());
+    for (rows, plan) in claims {
+        // The driver takes a little for each block.
+        let resident = (HOPPER.shared_bytes + 1024) / (plan.claimed_bytes + 1024);
+        let needed = (rows * plan.pieces).div_ceil(HOPPER.cluster_processors);
+        assert_eq!(resident, needed, "{rows}: {plan:?}");
     }
 }

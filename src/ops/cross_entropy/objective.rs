@@ -101,6 +101,7 @@ impl CrossEntropy {
                 .shards
                 .as_ref()
                 .map_or(0, |shards| shards.classes.len()),
+            reduction: Reduction::None,
         })
     }
 }
@@ -170,11 +171,24 @@ impl<'a, B: Backend> Objective<'a, B> {
         }
     }
 
+    /// For a caller that has all rows in one job: it then reduces them too, where it can.
+    pub fn reduce_in_job(&mut self) {
+        // The order of that sum follows the width, and all ranks must get the same bits.
+        let sharded = self.op.shards.is_some();
+        if B::REDUCES_LOSSES && !sharded && !self.keeps_z_loss_apart() {
+            self.options.reduction = self.op.reduction;
+        }
+    }
+
     pub fn allocate_losses(&self) -> Result<RowLosses<B>> {
-        let apart = self.op.reduction == Reduction::Mean && self.options.z_loss != 0.;
+        let dims = match self.options.reduction {
+            Reduction::None => &self.row_dims[..],
+            _ => &[],
+        };
+        let apart = self.keeps_z_loss_apart();
         Ok(RowLosses {
-            losses: self.call.allocate(self.wide, &self.row_dims)?,
-            z_losses: self.call.allocate_if(apart, self.wide, &self.row_dims)?,
+            losses: self.call.allocate(self.wide, dims)?,
+            z_losses: self.call.allocate_if(apart, self.wide, dims)?,
         })
     }
 
@@ -255,8 +269,8 @@ impl<'a, B: Backend> Objective<'a, B> {
     }
 
     pub fn reduce(&self, rows: RowLosses<B>) -> Result<(B, Shape)> {
-        if self.op.reduction == Reduction::None {
-            return Ok((rows.losses, self.row_dims.clone().into()));
+        if self.op.reduction == self.options.reduction {
+            return Ok((rows.losses, self.op.result_dims(&self.row_dims).into()));
         }
         let layout = Layout::contiguous(&self.row_dims[..]);
         let view = |storage| View::new(storage, &layout);
@@ -267,6 +281,10 @@ impl<'a, B: Backend> Objective<'a, B> {
             .results(total::RESULT, &mut loss, 0)
             .run(self.total_kernel(None))?;
         Ok((loss, ().into()))
+    }
+
+    fn keeps_z_loss_apart(&self) -> bool {
+        self.op.reduction == Reduction::Mean && self.options.z_loss != 0.
     }
 
     fn factors(&self, job: JobBuilder<B>, headroom: Option<total::Headroom>) -> Result<B> {

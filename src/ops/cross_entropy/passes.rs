@@ -75,10 +75,11 @@ impl<'a, B: Backend> Problem<'a, B> {
         objective.run(job.output(gradient, 0), gathered)
     }
 
-    fn loss(&self, gradient: Option<&mut B>) -> Result<(B, Shape)> {
+    fn loss(&mut self, gradient: Option<&mut B>) -> Result<(B, Shape)> {
         if self.objective.is_empty() {
             return self.objective.zero_loss();
         }
+        self.objective.reduce_in_job();
         let mut losses = self.objective.allocate_losses()?;
         self.objective.check_ids()?;
         self.run(Some(&mut losses), gradient, None)?;
@@ -109,7 +110,7 @@ impl CrossEntropy {
         let (weights, targets) = (self.hold_weights(), Held::new("the targets", targets));
         with_view!(OP, logits, |logits| {
             let call = Call::new(OP, logits.storage);
-            let problem = Problem::new((self, &weights), logits, call.view(&targets)?)?;
+            let mut problem = Problem::new((self, &weights), logits, call.view(&targets)?)?;
             let mut gradient = call.allocate(logits.dtype(), logits.dims())?;
             let (loss, shape) = problem.loss(Some(&mut gradient))?;
             Ok((tensor(loss, shape), tensor(gradient, logits.dims())))

@@ -7,6 +7,7 @@ mod layouts;
 mod masks;
 mod precision;
 mod short_rows;
+mod side_by_side;
 mod widths;
 
 use anyhow::Result;

@@ -7,7 +7,14 @@ use candle_fused::Reduction;
 use crate::harness::{Backend, Case, Draw, INF, Input, NAN, View};
 use crate::ops::{LossCase, LossOptions, MomentsCase, SoftmaxCase};
 
-on_every_backend!(softmax, masked_softmax, banded_softmax, loss, moments);
+on_every_backend!(
+    softmax,
+    masked_softmax,
+    banded_softmax,
+    loss,
+    losses_of_many_rows,
+    moments
+);
 
 /// Each width in an element size of its own, over enough rows to leave the last warp part empty.
 /// Every third row is NaN, which would spoil a neighbour that took in an element of it.
@@ -78,6 +85,30 @@ fn loss(b: &Backend) -> Result<()> {
             ..LossOptions::default()
         };
         Box::new(LossCase::new(xs, Input::new(ids, U32), options))
+    })
+}
+
+/// Enough for a warp of a large GPU to take rows in turns, with the last turn part empty.
+fn losses_of_many_rows(b: &Backend) -> Result<()> {
+    let b = b.planned();
+    let shapes = [
+        (1_500_013, 3, BF16),
+        (1_000_003, 5, F32),
+        (330_007, 131, F16),
+    ];
+    b.each_of(shapes.len() * 2, &|index| {
+        let ((rows, classes, dtype), draw) = (shapes[index / 2], &mut Draw::new(&b, index as u64));
+        let rows = if b.is_gpu() {
+            b.size(rows, 211)
+        } else {
+            rows / 50
+        };
+        let mut case = LossCase::plain(draw, rows, classes, dtype);
+        draw.sprinkle(&mut case.targets.array, 0.2, u32::MAX.into());
+        case.logits = case.logits.viewed(View::offset(index / 2));
+        case.options.class_weights = Some(Input::new(draw.uniform(&[classes], 0.5, 2.0), F32));
+        case.options.reduction = Some([Reduction::None, Reduction::Mean][index % 2]);
+        b.check(&case)
     })
 }
 

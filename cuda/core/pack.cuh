@@ -1,0 +1,129 @@
+// Neighbouring elements in registers, as they lie in memory.
+#pragma once
+
+#include "math.cuh"
+
+namespace fused {
+
+template <int Bytes> struct Unsigned;
+template <> struct Unsigned<1> {
+    using Type = u8;
+};
+template <> struct Unsigned<2> {
+    using Type = unsigned short;
+};
+template <> struct Unsigned<4> {
+    using Type = u32;
+};
+template <> struct Unsigned<8> {
+    using Type = u64;
+};
+
+// Explicit words keep two halves in one register.
+template <class T, int N> struct Pack {
+    static constexpr int BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4;
+    static constexpr int ALIGNMENT = BYTES < 16 ? BYTES : 16;
+    using Bits = typename Unsigned<sizeof(T)>::Type;
+
+    u32 words[WORDS];
+
+    FUSED_INLINE auto operator[](int i) const {
+        if constexpr (std::is_same_v<T, f32>) {
+            return __uint_as_float(words[i]);
+        } else if constexpr (std::is_same_v<T, f64>) {
+            return __hiloint2double(words[2 * i + 1], words[2 * i]);
+        } else if constexpr (std::is_same_v<T, bf16>) {
+            return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+        } else if constexpr (std::is_same_v<T, f16>) {
+            return __half2float(__ushort_as_half(words[i / 2] >> (i % 2 * 16)));
+        } else {
+            return (words[i / 4] & (0xffu << (i % 4 * 8))) != 0;
+        }
+    }
+
+    // Rounds `value(i)` for each element.
+    template <class F> static FUSED_INLINE Pack of(F value) {
+        Pack pack;
+        FUSED_UNROLL
+        for (int w = 0; w < WORDS; ++w) {
+            if constexpr (std::is_same_v<T, f32>) {
+                pack.words[w] = __float_as_uint(f32(value(w)));
+            } else if constexpr (std::is_same_v<T, f64>) {
+                pack.words[w] = w % 2 ? __double2hiint(value(w / 2)) : __double2loint(value(w / 2));
+            } else if constexpr (std::is_same_v<T, u8>) {
+                pack.words[w] = 0;
+            } else {
+                const f32 low = value(2 * w), high = N > 1 ? value(2 * w + 1) : 0;
+                if constexpr (std::is_same_v<T, bf16>) {
+                    pack.words[w] = bits_of<u32>(__floats2bfloat162_rn(low, high));
+                } else {
+                    pack.words[w] = bits_of<u32>(__floats2half2_rn(low, high));
+                }
+            }
+        }
+        return pack;
+    }
+
+    // One value where a flag is set, and another where it is not.
+    static FUSED_INLINE Pack choose(const Pack<u8, N>& flags, f32 on, f32 off) {
+        if constexpr (sizeof(T) != 2) {
+            return of([&](int i) { return flags[i] ? on : off; });
+        } else {
+            Pack pack = of([=](int) { return off; });
+            const u32 flip = pack.words[0] ^ of([=](int) { return on; }).words[0];
+            FUSED_UNROLL
+            for (int w = 0; w < WORDS; ++w) {
+                // The top bit of each byte says whether any is set.
+                const u32 bytes = flags.words[w / 2], tops = ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes;
+                pack.words[w] ^= spread_tops(tops, w) & flip;
+            }
+            return pack;
+        }
+    }
+
+    FUSED_INLINE Bits bits(int i) const {
+        if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
+        else return Bits(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));
+    }
+
+    // The elements whose bits are set in `wanted`, one by one from memory, and zeros for the others.
+    static FUSED_INLINE Pack gather(const T* from, u32 wanted) {
+        Pack pack{};
+        FUSED_UNROLL
+        for (int i = 0; i < N; ++i) {
+            const Bits bits = wanted >> i & 1 ? reinterpret_cast<const Bits*>(from)[i] : 0;
+            pack.words[i * sizeof(T) / 4] |= u32(bits) << (i * sizeof(T) % 4 * 8);
+            if constexpr (sizeof(T) == 8) pack.words[2 * i + 1] = bits >> 32;
+        }
+        return pack;
+    }
+
+    // Takes the elements whose bits are not set in `kept` from `other`.
+    FUSED_INLINE void keep(u32 kept, const Pack& other) {
+        FUSED_UNROLL
+        for (int w = 0; w < WORDS; ++w) {
+            if constexpr (sizeof(T) == 2 && N > 1) {
+                // The product has four of the bits at the tops of its bytes.
+                const u32 set = spread_tops((kept >> w / 2 * 4 & 15) * 0x10204080, w);
+                words[w] = (words[w] & set) | (other.words[w] & ~set);
+            } else if (!(kept >> w * 4 / sizeof(T) & 1)) {
+                words[w] = other.words[w];
+            }
+        }
+    }
+
+    template <class To, class From> static FUSED_INLINE To bits_of(const From& from) {
+        To to;
+        memcpy(&to, &from, sizeof(To));
+        return to;
+    }
+
+  private:
+    // Fills each half of word `w` with the top bit of its byte, of four bytes that stand for two words.
+    static FUSED_INLINE u32 spread_tops(u32 tops, int w) {
+        asm("prmt.b32 %0, %0, 0, %1;" : "+r"(tops) : "r"(w % 2 ? 0xbbaa : 0x9988));
+        return tops;
+    }
+};
+
+}  // namespace fused

@@ -1,0 +1,52 @@
+// Where a warp puts the output of its short rows together, in shared memory.
+//
+// A thread's own stores would cover parts of sectors, but the rows of a warp follow each other in the
+// output. The stage is aligned as the input is, so an offset view is loaded in whole packs too.
+#pragma once
+
+#include "math.cuh"
+
+namespace fused {
+
+template <int Bytes> struct Stage {
+    static constexpr int N = 16 / Bytes;
+
+    // Where the warp's first row starts, in elements.
+    int start;
+
+    FUSED_INLINE Stage(const Walk& walk, u32 thread, u32 alignment)
+        : start(thread / 32 * walk.stash_offset * N + alignment % N) {}
+
+    FUSED_INLINE void copy_out(u64 address, int elements) const {
+        // Bytes count from the start of a sector of the output.
+        const int thread = threadIdx.x % 32, begin = address % 32, end = begin + elements * Bytes;
+        const int whole_begin = min((begin + 15) & -16, end), whole_end = max(end & -16, whole_begin);
+        const int skew = start * Bytes - begin;
+        const char* const from = reinterpret_cast<const char*>(shared_memory);
+        char* const to = static_cast<char*>(__cvta_global_to_generic(address - begin));
+        const auto copy_packs = [&](auto pack_at) {
+            int at = (whole_begin & -32) + thread * 16;
+            FUSED_ROLLED
+            for (at += at < whole_begin ? 32 * 16 : 0; at < whole_end; at += 32 * 16)
+                *reinterpret_cast<uint4*>(to + at) = pack_at(at + skew);
+        };
+        __syncwarp();
+
+        if (skew % 16 == 0) {
+            copy_packs([&](int at) { return *reinterpret_cast<const uint4*>(from + at); });
+        } else {
+            copy_packs([&](int at) {
+                const u32* const words = reinterpret_cast<const u32*>(from + (at & -4));
+                const auto word = [&](int w) {
+                    return Bytes == 2 ? __funnelshift_r(words[w], words[w + 1], skew * 8) : words[w];
+                };
+                return uint4{word(0), word(1), word(2), word(3)};
+            });
+        }
+        const int at = (thread < 16 ? begin : whole_end - 32) + thread * 2;
+        if (at < (thread < 16 ? whole_begin : end))
+            *reinterpret_cast<short*>(to + at) = *reinterpret_cast<const short*>(from + at + skew);
+    }
+};
+
+}  // namespace fused
