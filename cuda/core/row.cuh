@@ -94,6 +94,27 @@ struct Coord {
     }
 };
 
+// The offsets of a row in several slots at once, which takes far less code than a `Coord`. There must be no segments,
+// and fewer than 2^32 rows. The slots are in ascending order.
+template <int... Slots> struct RowOffsets {
+    static constexpr int SLOTS[] = {Slots...};
+
+    i64 of_slot[SLOTS[sizeof...(Slots) - 1] + 1] = {};
+
+    FUSED_INLINE RowOffsets(const Geometry& geometry, u32 row) {
+        FUSED_ROLLED
+        for (u32 dim = geometry.rank - 1; dim > 0; --dim) {
+            const i64* const entry = geometry.table + dim * geometry.entry_words;
+            const u32 index = row % u32(entry[0]);
+            row /= u32(entry[0]);
+            ((of_slot[Slots] += index * entry[1 + Slots]), ...);
+        }
+        ((of_slot[Slots] += row * geometry.table[1 + Slots]), ...);
+    }
+
+    FUSED_INLINE i64 operator[](int slot) const { return of_slot[slot]; }
+};
+
 // One block's split of one segment of a row.
 struct Row {
     u64 index;

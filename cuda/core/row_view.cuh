@@ -11,6 +11,19 @@ FUSED_INLINE u64 add_bytes(u64 address, i64 bytes) {
     return address;
 }
 
+// In one instruction, whose result the compiler cannot keep for another operand's address.
+FUSED_INLINE u64 add_bytes(u64 address, u32 count, u32 bytes) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+    return address;
+}
+
+// Keeps the compiler from converting halves ahead of a loop or a branch, which would take twice the registers.
+template <class T, int N> FUSED_INLINE Pack<T, N> opaque(Pack<T, N> pack) {
+    FUSED_UNROLL
+    for (u32& word : pack.words) word = opaque(word);
+    return pack;
+}
+
 template <class T> FUSED_INLINE T* global_ptr(u64 address) {
     return static_cast<T*>(__cvta_global_to_generic(address));
 }
@@ -38,6 +51,31 @@ template <class T, int N> FUSED_INLINE void load_pack_prefetch256(Pack<T, N>& pa
     asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
                  : "l"(from));
+}
+
+// Loads pack `nth` from `address(nth)` if `wanted(nth)`. The addresses are aligned to an element, and all alike. Halves
+// are loaded as 32-bit words and then funnel-shifted. All loads are issued before any shift, so that their latencies
+// overlap.
+template <class T, int N, int Count, class F, class G>
+FUSED_INLINE void load_unaligned_packs(Pack<T, N> (&packs)[Count], F address, G wanted) {
+    constexpr int WORDS = Pack<T, N>::WORDS;
+    const u32 odd = sizeof(T) == 2 ? address(0) & 2 : 0;
+    u32 tails[Count] = {};
+    FUSED_UNROLL
+    for (int nth = 0; nth < Count; ++nth) {
+        if (!wanted(nth)) continue;
+        const u32* from = global_ptr<u32>(address(nth) - odd);
+        FUSED_UNROLL
+        for (int w = 0; w < WORDS; ++w) packs[nth].words[w] = from[w];
+        // Half a word, since the other half may lie past the end of the storage.
+        if (odd) tails[nth] = *reinterpret_cast<const unsigned short*>(from + WORDS);
+    }
+    FUSED_UNROLL
+    for (int at = 0; sizeof(T) == 2 && at < Count * WORDS; ++at) {
+        u32* words = packs[at / WORDS].words;
+        const int w = at % WORDS;
+        words[w] = __funnelshift_r(words[w], w + 1 < WORDS ? words[w + 1] : tails[at / WORDS], 8 * odd);
+    }
 }
 
 // A `Staged` address is one in shared memory.
@@ -112,7 +150,9 @@ template <class T, bool Prefetch256 = false> struct RowView {
                 else load_pack(fragment.packs[u], from);
             });
         } else {
-            load_unaligned(fragment, map);
+            // For unaligned views, and the ends of an operand.
+            load_unaligned_packs(
+                fragment.packs, [&](int u) { return address<N>(map.col(u)); }, [&](int u) { return map.is_full(u); });
             FUSED_UNROLL
             for (int u = 0; u < Map::EDGE_PACKS; ++u) {
                 if (map.is_clipped(u)) fragment.packs[u] = Packed::gather(at<N>(map.col(u)), map.mask(u));
@@ -180,41 +220,6 @@ template <class T, bool Prefetch256 = false> struct RowView {
     template <int N> FUSED_INLINE bool is_readable(int end) const {
         const u64 first = operand.address;
         return (origin >= first) & (address<N>(end) <= first + operand.dense_bytes);
-    }
-
-    template <class Map, class F> FUSED_INLINE void for_each_full_pack(const Map& map, F visit) const {
-        for_each_address(map, [&](int u, u64 address) {
-            if (map.is_full(u)) visit(u, address);
-        });
-    }
-
-    // For unaligned views, and the ends of an operand. Halves are loaded as 32-bit words and then funnel-shifted. All
-    // loads are issued before any shift, so that their latencies overlap.
-    template <class Map> FUSED_INLINE void load_unaligned(Fragment<T, Map>& fragment, const Map& map) const {
-        using Packed = Pack<T, Map::N>;
-        constexpr int U = Map::U, WORDS = Packed::WORDS;
-        if constexpr (sizeof(T) == 2) {
-            const u32 odd = origin & 2;
-            u32 tails[U] = {};
-            RowView{operand, origin - odd}.for_each_full_pack(map, [&](int u, u64 address) {
-                const u32* from = global_ptr<u32>(address);
-                FUSED_UNROLL
-                for (int w = 0; w < WORDS; ++w) fragment.packs[u].words[w] = from[w];
-                // Half a word, since the other half may lie past the end of the storage.
-                if (odd) tails[u] = *reinterpret_cast<const unsigned short*>(from + WORDS);
-            });
-            FUSED_UNROLL
-            for (int u = 0; u < U; ++u) {
-                u32* words = fragment.packs[u].words;
-                FUSED_UNROLL
-                for (int w = 0; w < WORDS; ++w) {
-                    words[w] = __funnelshift_r(words[w], w + 1 < WORDS ? words[w + 1] : tails[u], 8 * odd);
-                }
-            }
-        } else {
-            for_each_full_pack(map,
-                               [&](int u, u64 from) { fragment.packs[u] = Packed::gather(global_ptr<T>(from), ~0u); });
-        }
     }
 };
 

@@ -5,8 +5,9 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_KERNEL(norm_rows_f32_vectorized, 640, NormRows<f32, Vectorized<f32, 4>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_f16_vectorized, 640, NormRows<f16, Vectorized<f16, 4>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_bf16_vectorized, 640, NormRows<bf16, Vectorized<bf16, 4>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_f16_vectorized_all, 512, NormRows<f16, Vectorized<f16, 4>, OptionSet::All>)
-FUSED_KERNEL(norm_rows_bf16_vectorized_all, 512, NormRows<bf16, Vectorized<bf16, 4>, OptionSet::All>)
+FUSED_KERNEL(norm_rows_f32_vectorized, 384, NormRows<f32, Vectorized<f32, 8>, OptionSet::None>)
+FUSED_KERNEL(norm_rows_f16_vectorized, 384, NormRows<f16, Vectorized<f16, 8>, OptionSet::None>)
+FUSED_KERNEL(norm_rows_bf16_vectorized, 384, NormRows<bf16, Vectorized<bf16, 8>, OptionSet::None>)
+FUSED_KERNEL(norm_rows_f32_vectorized_all, 384, NormRows<f32, Vectorized<f32, 8>, OptionSet::All>)
+FUSED_KERNEL(norm_rows_f16_vectorized_all, 384, NormRows<f16, Vectorized<f16, 8>, OptionSet::All>)
+FUSED_KERNEL(norm_rows_bf16_vectorized_all, 384, NormRows<bf16, Vectorized<bf16, 8>, OptionSet::All>)

@@ -118,9 +118,9 @@ table! {
     held_bytes: 28_672,
     /// The most that a block of the largest cluster holds. With more, a second read is faster.
     max_held_bytes: 147_456,
-    /// The usual block of a loop over rows. Small ones leave fewer threads idle in the last wave.
-    looping_block: 128,
-    /// The iterations of such a loop. They pay for its set-up, but the memory is faster with fewer.
+    /// Rows get more threads than they need, until each multiprocessor has this many.
+    spread_threads: 128,
+    /// The sets of columns that a block takes in turn, to write fewer partial gradients. The memory is faster with few.
     max_iterations: 4,
 }
 

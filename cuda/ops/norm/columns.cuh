@@ -251,7 +251,8 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         const bool is_busy = depth < down && own_col < cols;
         steps = is_busy ? u32(len - depth + down - 1) / down : 0;
         start_loading(0, X);
-        if (Gradient) start_loading(1, GRAD_OUT);
+        commit_copies();
+        if (Gradient && reads_grad_out(params)) start_loading(1, GRAD_OUT);
         commit_copies();
 
         has_group = threadIdx.x * blocking.group_cols < cols;
@@ -280,7 +281,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
                 shared().results[group] =
                     RowResult::fixed(params, group_offset(MEAN, group), group_offset(VARIANCE, group));
         }
-        wait_for_copies();
+        wait_for_first_fold(params);
         __syncthreads();
 
         FUSED_ROLLED
@@ -293,6 +294,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
             }
             if (phases.cluster) sum_over_cluster(sums);
             if (has_group) shared().results[group] = RowResult::of(sums, first, options);
+            wait_for_copies();
             __syncthreads();
             if (!Gradient || is_second || !is_activated(options)) break;
         }

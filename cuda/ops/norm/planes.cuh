@@ -61,13 +61,9 @@ template <class T, class Map, bool Gradient> struct Planes {
 
     FUSED_INLINE u32 pack_bytes(int step) const { return (head + (step * chunk_threads + lane) * N) * sizeof(T); }
 
-    FUSED_INLINE void start_loading(bool with_gradient) const {
+    FUSED_INLINE void start_loading(int input, u64 start) const {
         _Pragma("unroll 4")
-        for (int step = 0; step < steps; ++step) {
-            cache.copy(INPUTS * step, x_start + pack_bytes(step));
-            if (Gradient && with_gradient) cache.copy(INPUTS * step + 1, grad_start + pack_bytes(step));
-        }
-        commit_copies();
+        for (int step = 0; step < steps; ++step) cache.copy(INPUTS * step + input, start + pack_bytes(step));
     }
 
     // Calls `visit(x, upstream gradient, bytes from the chunk's start)` with packs, and then with single elements.
@@ -174,7 +170,10 @@ template <class T, class Map, bool Gradient> struct Planes {
         locate();
         wait_for_inputs();
         if (block.split >= blocking.splits) return;
-        start_loading(phases.gather || !phases.save || !is_activated(options));
+        start_loading(0, x_start);
+        commit_copies();
+        if (Gradient && reads_grad_out(params)) start_loading(1, grad_start);
+        commit_copies();
         affine = Affine<f32>::at(params, offset(WEIGHT), offset(BIAS));
         const f32 first = data<T>(params[X])[coord.offset(geometry, X)];
         RowSums<Gradient> sums = {};
@@ -182,7 +181,7 @@ template <class T, class Map, bool Gradient> struct Planes {
         if (phases.gather) sums = gathered_sums<Gradient>(params, has_row ? row : 0);
         if (phases.gather) result = RowResult::of(sums, first, options);
         if (params.has(MEAN)) result = RowResult::fixed(params, offset(MEAN), offset(VARIANCE));
-        wait_for_copies();
+        wait_for_first_fold(params);
 
         FUSED_ROLLED
         for (bool is_second = phases.gather; phases.fold; is_second = true) {
@@ -195,6 +194,7 @@ template <class T, class Map, bool Gradient> struct Planes {
             if (phases.cluster) cluster(sums.at);
             result = RowResult::of(sums, first, options);
             if (!Gradient || is_second || !is_activated(options)) break;
+            wait_for_copies();
         }
         store(result);
     }

@@ -5,6 +5,7 @@
 // Several blocks merge their sums in f64, around the row's first element.
 #pragma once
 
+#include "../../core/async_cache.cuh"
 #include "element.cuh"
 
 namespace fused::norm {
@@ -47,6 +48,29 @@ template <class T, bool Gradient> struct SumsOf {
         FUSED_UNROLL
         for (int n = 0; n < COUNT; ++n) at[n] += other.at[n];
     }
+};
+
+// The statistics of a row that one block or cluster holds.
+struct RowScale {
+    Shift shift;
+    // Of d, and 1 over its deviation.
+    f32 mean, inverse;
+
+    // `fold(shift)` gives the row's means of d and d². A whole warp must call this, even where it has no row.
+    template <class F> static FUSED_INLINE RowScale fit(const Options<f32>& options, bool has_row, F fold) {
+        Shift shift = Shift::none();
+        FUSED_ROLLED
+        for (int attempt = 1;; ++attempt) {
+            const auto means = fold(shift);
+            // An infinity makes the mean of an RMS norm NaN, and with it the whole row.
+            const f32 mean = options.rms ? means.at[0] * 0 : means.at[0];
+            if (__any_sync(~0u, has_row && attempt < Shift::ATTEMPTS && shift.refit(mean, means.at[1]))) continue;
+            const f32 eps = shift.scale == 1 ? options.eps : options.scaled_eps;
+            return {shift, mean, rsqrt(max_nan(fma(-mean, mean, means.at[1]), 0.f) + eps)};
+        }
+    }
+
+    FUSED_INLINE f32 normalize(f32 x) const { return fma(shift(x), inverse, -mean * inverse); }
 };
 
 // Here d is the distance from the row's first element. With an activation, the last sum is Σ g · x̂.
@@ -114,6 +138,21 @@ FUSED_INLINE void save_parameter_sums(const Params<f32>& params, u64 nth, i64 pa
     f32* const to = data<f32>(params.partials_out) + (nth * parameters << params.has(GRAD_BIAS)) + parameter;
     to[0] = sums.weight;
     if (params.has(GRAD_BIAS)) to[parameters] = sums.bias;
+}
+
+// With an activation, a gradient's first fold needs x alone. So `planes` and `columns` copy the upstream gradient as a
+// second group, which may still be on its way during that fold, and not at all if the launch ends there.
+FUSED_INLINE bool starts_with_x(const Params<f32>& params) {
+    return is_activated(params.options) && params.geometry.phases.fold && !params.geometry.phases.gather;
+}
+
+FUSED_INLINE bool reads_grad_out(const Params<f32>& params) {
+    return !starts_with_x(params) || !params.geometry.phases.save;
+}
+
+FUSED_INLINE void wait_for_first_fold(const Params<f32>& params) {
+    if (starts_with_x(params)) wait_for_copies<1>();
+    else wait_for_copies();
 }
 
 // A block's place in a grid of `planes` or `columns`. A launch that does not fold goes in reverse, to start with what

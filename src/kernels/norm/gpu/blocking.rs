@@ -32,7 +32,7 @@ fields! {
         loop_strides: [usize; SLOTS],
         len: usize,
         steps: u32,
-        /// The blocks that share a row. In `rows`, those that share the looped dim.
+        /// The blocks that share a row. In `rows_gradient`, those that share the looped dim.
         splits: u32,
         /// The elements of the weight, and how many consecutive rows have different ones.
         parameters: usize,
@@ -49,7 +49,7 @@ fields! {
         by_group: bool,
         /// In `columns`: whether two threads' packs of halves are one aligned vector.
         paired: bool,
-        /// In `rows`: the rows that a thread has room for in shared memory.
+        /// In `rows_gradient`: the rows that a thread has room for in shared memory.
         stages: u32,
         /// `1 / count`, as an accumulator and as the bits of an f64.
         share: f64,
@@ -64,6 +64,26 @@ pub fn elementwise(job: &Job) -> impl Iterator<Item = usize> + Clone {
 
 pub fn is_contiguous(job: &Job, axis: &Axis) -> bool {
     elementwise(job).all(|slot| axis.strides[slot] == 1)
+}
+
+/// Whether a slot has the input's dtype, if it is bound.
+pub fn is_like_x(job: &Job, slot: usize) -> bool {
+    !job.has(slot) || job.dtype(slot) == job.dtype(X)
+}
+
+/// Whether steps along `axes` keep a slot aligned to `cols` elements, a power of two.
+pub fn is_aligned<'a>(
+    job: &Job,
+    slot: usize,
+    axes: impl IntoIterator<Item = &'a Axis>,
+    cols: usize,
+) -> bool {
+    job.bindings[slot].is_none_or(|binding| {
+        let strides = axes.into_iter().map(|axis| axis.strides[slot]);
+        strides
+            .fold(binding.offset, |bits, stride| bits | stride)
+            .is_multiple_of(cols)
+    })
 }
 
 pub fn has_parameters_along(axis: &Axis) -> bool {
@@ -109,18 +129,22 @@ pub struct Split {
 }
 
 impl Split {
-    /// For `rows` rows of `bytes` each.
-    pub fn new(gpu: &Launcher, limits: &Limits, rows: usize, bytes: usize) -> Self {
+    /// For `rows` rows of `bytes` each. A block takes the `usual` bytes, or up to the `most` if that holds a row.
+    pub fn new(
+        gpu: &Launcher,
+        limits: &Limits,
+        rows: usize,
+        bytes: usize,
+        [usual, most]: [usize; 2],
+    ) -> Self {
         let tuning = &gpu.tuning;
         let cluster = limits.cluster.min(tuning.cluster);
-        let inputs = 1 + usize::from(gpu.job.has(GRAD_OUT));
-        let needed = bytes.div_ceil((tuning.held_bytes * inputs).clamp(1, limits.shared_bytes / 2));
+        let needed = bytes.div_ceil(usual.clamp(1, limits.shared_bytes / 2));
         let to_fill_the_gpu = (2 * limits.processors / rows).min(bytes / tuning.split_bytes.max(1));
         let blocks = needed.max(to_fill_the_gpu).max(1);
         // A few clusters with long rows would leave most of the GPU idle.
         let is_idle = needed > cluster && rows.saturating_mul(cluster) < limits.processors / 2;
-        let fits =
-            bytes.div_ceil(cluster) <= tuning.max_held_bytes.min(limits.shared_bytes * 3 / 4);
+        let fits = bytes.div_ceil(cluster) <= tuning.max_held_bytes.min(most);
         let holds = fits && !gpu.job.has(MEAN) && (!is_idle || tuning.forced.held);
         Self {
             blocks: if holds { blocks.min(cluster) } else { blocks },

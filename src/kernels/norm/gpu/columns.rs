@@ -6,8 +6,8 @@
 use candle_core::{DType, Result};
 
 use super::blocking::{
-    Blocking, Grid, Split, elementwise, has_parameters_along, is_contiguous, set_rows, set_threads,
-    thread_bytes,
+    Blocking, Grid, Split, elementwise, has_parameters_along, is_aligned, is_contiguous, set_rows,
+    set_threads, thread_bytes,
 };
 use crate::gpu::Launcher;
 use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, OptionSet, entry};
@@ -101,9 +101,8 @@ impl Matrices {
 
     fn is_aligned(&self, job: &Job, cols: usize) -> bool {
         let axes = || self.outer.iter().chain([&self.looped]);
-        let offset = |slot: usize| job.bindings[slot].map_or(0, |binding| binding.offset);
-        let bits = |slot| axes().fold(offset(slot), |bits, axis| bits | axis.strides[slot]);
-        elementwise(job).all(|slot| (bits(slot) | self.cols.size).is_multiple_of(cols))
+        self.cols.size.is_multiple_of(cols)
+            && elementwise(job).all(|slot| is_aligned(job, slot, axes(), cols))
     }
 
     /// The fewest columns that are whole groups and a multiple of `alignment`, a power of two.
@@ -156,12 +155,10 @@ impl Options {
             };
             let block_cols = block_cols.min(all);
             let blocks = stacked * cols.size.div_ceil(block_cols);
-            let split = Split::new(
-                gpu,
-                &limits,
-                blocks,
-                looped.size * block_cols / pack * step_bytes,
-            );
+            let bytes = looped.size * block_cols / pack * step_bytes;
+            // A block's sums take long, so it holds more than usual, but leaves room for a second block.
+            let block_bytes = [2 * gpu.tuning.held_bytes, limits.shared_bytes * 3 / 8];
+            let split = Split::new(gpu, &limits, blocks, bytes, block_bytes);
             (block_cols, blocks, split)
         };
         // Half the columns are still worth having, if a cluster can then hold them.

@@ -6,7 +6,7 @@
 //!
 //! | file | contiguous in memory | as in |
 //! | --- | --- | --- |
-//! | `rows` | the channels of one row | layer and RMS norm over the last dim |
+//! | `rows`, `rows_gradient` | the channels of one row | layer and RMS norm over the last dim |
 //! | `planes` | positions in one channel | group and batch norm, channels first |
 //! | `columns` | elements of adjacent rows | the same with channels last; layer norm over another dim |
 
@@ -14,6 +14,7 @@ mod blocking;
 mod columns;
 mod planes;
 mod rows;
+mod rows_gradient;
 
 use candle_core::{DType, Result};
 
@@ -23,6 +24,7 @@ use crate::gpu::entry::{Body, Entry, F32, F32_AND_HALVES, F64, HALVES, OptionSet
 use crate::gpu::{GpuKernel, Launcher, Program, Request};
 use crate::job::{OUT, X};
 pub use blocking::Blocking;
+use blocking::is_like_x;
 
 pub static PROGRAM: Program = program!(
     "norm",
@@ -31,7 +33,7 @@ pub static PROGRAM: Program = program!(
         STATISTICS,
         GRADIENT,
         rows::FORWARD,
-        rows::GRADIENT,
+        rows_gradient::GRADIENT,
         planes::FORWARD,
         planes::GRADIENT,
         columns::FORWARD,
@@ -128,9 +130,20 @@ impl Options {
         if !gpu.is_cuda() || job.acc != DType::F32 || gpu.tuning.forced.strided {
             return Ok(false);
         }
-        let is_alike = |slot| !job.has(slot) || job.dtype(slot) == job.dtype(X);
-        let is_plain = is_alike(OUT) && is_alike(GRAD_OUT) && !job.has(RESIDUAL);
-        Ok(self.launch_rows(gpu)?
+        let (run, is_like_x) = (&job.rows.run, |slot| is_like_x(job, slot));
+        let is_dense = |slot| !job.has(slot) || run.strides[slot] == 1;
+        let has_plain_rows = job.rows.segments.is_empty()
+            && !job.has(MEAN)
+            && [OUT, RESIDUAL].into_iter().all(is_like_x)
+            && [X, OUT, GRAD_OUT, WEIGHT, BIAS, RESIDUAL]
+                .into_iter()
+                .all(is_dense);
+        let launch_rows = match job.has(GRAD_OUT) {
+            true => Self::launch_rows_gradient,
+            false => Self::launch_rows,
+        };
+        let is_plain = is_like_x(OUT) && is_like_x(GRAD_OUT) && !job.has(RESIDUAL);
+        Ok(has_plain_rows && launch_rows(self, gpu)?
             || is_plain && (self.launch_columns(gpu)? || self.launch_planes(gpu)?))
     }
 }

@@ -52,10 +52,11 @@ impl Options {
         let pack = variant.fragment.pack;
         let packs =
             (run.size + usize::from(!run.size.is_multiple_of(pack)) * (pack - 1)).div_ceil(pack);
-        let step_bytes =
-            elementwise(job).filter(|&slot| slot != OUT).count() * variant.fragment.cached_bytes;
+        let inputs = elementwise(job).filter(|&slot| slot != OUT).count();
+        let step_bytes = inputs * variant.fragment.cached_bytes;
         let bytes = planes.size * packs * step_bytes;
-        let split = Split::new(gpu, &limits, self.rows, bytes);
+        let block_bytes = [inputs * gpu.tuning.held_bytes, limits.shared_bytes * 3 / 4];
+        let split = Split::new(gpu, &limits, self.rows, bytes, block_bytes);
         let block = gpu.tuning.max_block.clamp(WARP, limits.block_threads);
         let own = thread_bytes(gpu, &limits, self.rows * bytes)
             .max(bytes / (split.blocks * block) * 3 / 2);

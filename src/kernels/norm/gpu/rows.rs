@@ -2,227 +2,75 @@
 
 use candle_core::Result;
 
-use super::blocking::{Blocking, has_parameters_along, is_contiguous, set_rows, set_threads};
+use super::blocking::{is_aligned, set_threads};
 use crate::gpu::Launcher;
-use crate::gpu::entry::{
-    Access, Body, Entry, F32, F32_AND_HALVES, HALVES, OptionSet, Variant, entry,
-};
-use crate::gpu::plan::{LINE_PACKS, Limits, WARP};
-use crate::job::{Axis, OUT, X};
-use crate::kernels::norm::{BIAS, GRAD_OUT, MEAN, Options, PARAMETER, RESIDUAL, WEIGHT};
+use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, OptionSet, entry};
+use crate::gpu::plan::{RowGroup, SECTOR_PACKS, WARP};
+use crate::job::{OUT, X};
+use crate::kernels::norm::{BIAS, Options, RESIDUAL, WEIGHT};
 
-/// Its option is parameters in f32 for an input of halves.
+/// Its option is rows or operands that are not aligned.
 pub static FORWARD: Entry = Entry {
     instances: &[
-        (F32_AND_HALVES, Access::Vectorized, OptionSet::None, 4, 640),
-        (HALVES, Access::Vectorized, OptionSet::All, 4, 512),
+        (F32_AND_HALVES, Access::Vectorized, OptionSet::None, 8, 384),
+        (F32_AND_HALVES, Access::Vectorized, OptionSet::All, 8, 384),
     ],
     file: "norm/rows",
     ..entry!("norm_rows", Body::CudaKernel)
 };
 
-/// Its options are an activation, and an upstream gradient of another dtype.
-pub static GRADIENT: Entry = Entry {
-    instances: &[
-        (F32_AND_HALVES, Access::Vectorized, OptionSet::None, 4, 512),
-        (F32, Access::Vectorized, OptionSet::All, 4, 512),
-        (HALVES, Access::Vectorized, OptionSet::All, 2, 512),
-    ],
-    file: "norm/rows",
-    ..entry!("norm_rows_gradient", Body::CudaKernel)
-};
-
-/// A thread sums the parameters' gradients over at most this many rows, which bounds the rounding error.
-const THREAD_ROWS: usize = 256;
-/// With fewer rows in a line, most of a block would be idle, and its partial gradients large beside the input.
-const LINE_ROWS: usize = 16;
-
 impl Options {
     pub(super) fn launch_rows(&self, gpu: &mut Launcher) -> Result<bool> {
-        let (job, run) = (gpu.job, &gpu.job.rows.run);
-        let is_dense = |slot| !job.has(slot) || run.strides[slot] == 1;
-        let is_alike = |slot| !job.has(slot) || job.dtype(slot) == job.dtype(X);
-        let is_plain =
-            job.rows.segments.is_empty() && !job.has(MEAN) && is_alike(OUT) && is_alike(RESIDUAL);
-        if !(is_plain
-            && is_contiguous(job, run)
-            && [WEIGHT, BIAS, RESIDUAL].into_iter().all(is_dense))
+        let (job, run, tuning) = (gpu.job, &gpu.job.rows.run, gpu.tuning);
+        let pack = 16 / job.dtype(X).unwrap_or(job.acc).size_in_bytes();
+        let has_edges = !run.size.is_multiple_of(pack);
+        let is_aligned = |slot| is_aligned(job, slot, &job.rows.outer, pack);
+        let options =
+            match !has_edges && [X, OUT, WEIGHT, BIAS, RESIDUAL].into_iter().all(is_aligned) {
+                true => OptionSet::None,
+                false => OptionSet::All,
+            };
+        let (variant, limits) = gpu.own_kernel(&FORWARD, Access::Vectorized, options)?;
+        let (packs, block) = (
+            run.size / pack,
+            tuning.max_block.clamp(WARP, limits.block_threads),
+        );
+        let splits = packs
+            .div_ceil(block * variant.fragment.packs)
+            .next_power_of_two();
+        let has_two_dtypes =
+            job.has(WEIGHT) && job.has(BIAS) && job.dtype(WEIGHT) != job.dtype(BIAS);
+        if splits > limits.cluster.min(tuning.cluster)
+            || has_two_dtypes
+            || self.rows > i32::MAX as usize
         {
             return Ok(false);
         }
-        // Threads loop along the longest dim whose rows share their parameters.
-        let mut outer = job.rows.outer.clone();
-        let shared = (0..outer.len()).filter(|&dim| !has_parameters_along(&outer[dim]));
-        let longest = shared.max_by_key(|&dim| outer[dim].size);
-        let looped = longest.map_or_else(
-            || Axis::new(1, run.strides.slots()),
-            |dim| outer.remove(dim),
-        );
-        let lines = self.rows / looped.size;
 
-        let (entry, is_rare) = match job.has(GRAD_OUT) {
-            true => (
-                &GRADIENT,
-                self.is_activated() || !is_alike(GRAD_OUT) || gpu.tuning.forced.all_options,
-            ),
-            false => (&FORWARD, !is_alike(WEIGHT) || !is_alike(BIAS)),
+        let split_packs = packs.div_ceil(splits);
+        // On an idle GPU, more threads with fewer packs each end sooner.
+        let spare = (limits.processors * tuning.spread_threads / self.rows).min(split_packs);
+        let least = match has_edges {
+            // A thread takes at most two single elements.
+            true => run.size.div_ceil(2).min(pack),
+            false => tuning
+                .store_threads
+                .min(split_packs / 4)
+                .max(SECTOR_PACKS.min(split_packs)),
         };
-        let options = if is_rare {
-            OptionSet::All
-        } else {
-            OptionSet::None
-        };
-        let (variant, limits) = gpu.own_kernel(entry, Access::Vectorized, options)?;
-        let has_short_lines = looped.size < LINE_ROWS && lines > limits.processors;
-        let plan = Loop::new(gpu, &variant, &limits, [lines, looped.size]);
-        let Some(plan) = plan.filter(|_| !has_short_lines) else {
-            return Ok(false);
-        };
-        let Some(sets) = set_rows(gpu, outer, run)? else {
-            return Ok(false);
-        };
+        let usual = split_packs.div_ceil(variant.fragment.packs);
+        let group = RowGroup::new(usual.max(spare).max(least).min(block), 1, &limits, &tuning);
 
-        set_threads(gpu, plan.threads_per_row, plan.groups);
-        gpu.geometry.split_cols = plan.split_cols;
-        gpu.geometry.phases.cluster = plan.splits > 1;
+        set_threads(gpu, group.threads_per_row, group.rows_per_block());
+        gpu.geometry.rows = self.rows as u64;
+        gpu.geometry.split_cols = split_packs * pack;
+        gpu.geometry.phases.cluster = splits > 1;
         let options = Self {
-            blocking: Blocking {
-                steps: plan.steps as u32,
-                splits: plan.parts as u32,
-                parameters: sets as usize * run.size,
-                sets,
-                stages: plan.stages as u32,
-                ..self.blocking(&looped, run)
-            },
+            blocking: self.blocking(run, run),
             ..*self
         };
-        let (grid, threads) = (
-            [plan.parts * lines, plan.splits, 1],
-            plan.groups * plan.threads_per_row,
-        );
-        options.with_parameter_gradients(gpu, lines / sets as usize * plan.parts, |gpu| {
-            gpu.queue(&variant, &options, grid, threads, plan.shared_bytes)
-        })?;
+        let grid = [self.rows.div_ceil(group.rows_per_block()), splits, 1];
+        gpu.queue(&variant, &options, grid, group.block_threads, 0)?;
         Ok(true)
-    }
-}
-
-struct Loop {
-    /// The blocks of the cluster that shares a row, and the columns of each.
-    splits: usize,
-    split_cols: usize,
-    threads_per_row: usize,
-    /// The rows that a block takes at once.
-    groups: usize,
-    /// The blocks that share a line, and their iterations.
-    parts: usize,
-    steps: usize,
-    stages: usize,
-    shared_bytes: usize,
-}
-
-impl Loop {
-    /// For `lines` of `len` rows each. It is `None` if a cluster cannot hold a row.
-    fn new(
-        gpu: &Launcher,
-        variant: &Variant,
-        limits: &Limits,
-        [lines, len]: [usize; 2],
-    ) -> Option<Self> {
-        let (job, tuning, fragment) = (gpu.job, &gpu.tuning, variant.fragment);
-        let (is_gradient, sums, cols) = (job.has(GRAD_OUT), job.has(PARAMETER), job.rows.run.size);
-        let as_f32 = fragment.elements() * size_of::<f32>();
-        let second_bytes = match is_gradient && variant.options == OptionSet::All {
-            true => as_f32,
-            false => usize::from(is_gradient || job.has(RESIDUAL)) * fragment.cached_bytes,
-        };
-        let (stage_bytes, weight_bytes) = (
-            fragment.cached_bytes + second_bytes,
-            usize::from(is_gradient) * as_f32,
-        );
-
-        // Packs are aligned to the output, so an unaligned row starts within one.
-        let period = if cols.is_multiple_of(fragment.pack) {
-            1
-        } else {
-            fragment.pack
-        };
-        let packs = (cols + period - 1).div_ceil(fragment.pack);
-        let room = limits.shared_bytes / (weight_bytes + 2 * stage_bytes) / WARP * WARP;
-        let block = tuning.max_block.clamp(WARP, limits.block_threads).min(room);
-        let splits = packs.div_ceil(block * fragment.packs).next_power_of_two();
-        if splits > limits.cluster.min(tuning.cluster) {
-            return None;
-        }
-        let split_packs = packs.div_ceil(splits);
-        // On an idle GPU, more threads with fewer packs each end sooner. And since the copies bypass L1, a
-        // row should have threads for a whole cache line.
-        let spare = (limits.processors * tuning.looping_block / (lines * len))
-            .max(LINE_PACKS.min(split_packs / 2));
-        let threads_per_row = match split_packs
-            .div_ceil(fragment.packs)
-            .max(spare.min(split_packs))
-            .min(block)
-        {
-            // A thread can mask only one partial pack, and an unaligned row has two.
-            few @ ..WARP if splits == 1 => few.next_power_of_two().max(split_packs.min(2)),
-            many => many.next_multiple_of(WARP),
-        };
-        let usual = match sums {
-            _ if splits > 1 => threads_per_row,
-            // Large blocks write fewer partial gradients.
-            true => block,
-            false if threads_per_row > WARP => threads_per_row,
-            false => tuning.looping_block.min(block),
-        };
-        let groups =
-            (usual / threads_per_row).clamp(1, (lines * len).div_ceil(limits.processors).min(len));
-        let threads = (groups * threads_per_row).next_multiple_of(WARP);
-        let groups = threads / threads_per_row;
-
-        // Short loops are faster, where other blocks keep the memory busy during a block's set-up.
-        let resident = (limits.resident_threads / threads).max(1);
-        let most = match is_gradient || splits > 1 || resident == 1 {
-            true => THREAD_ROWS,
-            false => {
-                tuning.max_iterations.max(1) * fragment.packs
-                    / split_packs.div_ceil(threads_per_row)
-            }
-        };
-        let processors = if splits > 2 {
-            limits.cluster_processors
-        } else {
-            limits.processors
-        };
-        let (wave, all) = (
-            (processors * resident / splits).max(1),
-            len.div_ceil(groups),
-        );
-        let parts = (wave * (all * lines).div_ceil(wave * most) / lines).clamp(1, all);
-        // The fewest blocks that need no more iterations.
-        let mut parts = all.div_ceil(all.div_ceil(parts));
-        if parts < all {
-            // A thread keeps its columns, so it only takes rows that are a whole number of packs apart.
-            let multiple = period >> groups.trailing_zeros().min(period.ilog2());
-            parts = (parts / multiple).max(1) * multiple;
-        }
-        let steps = all.div_ceil(parts);
-        let fitting = (limits.shared_bytes / threads - weight_bytes) / stage_bytes;
-        let stages = match (resident, groups) {
-            (1, 1) => fitting.min(3),
-            // Large groups overlap one another enough, and more loads in flight only slow the memory.
-            (1, _) if threads_per_row > WARP => 1,
-            _ => 2,
-        };
-        Some(Self {
-            splits,
-            split_cols: split_packs * fragment.pack,
-            threads_per_row,
-            groups,
-            parts,
-            steps,
-            stages: stages.min(steps),
-            shared_bytes: threads * (weight_bytes + stages.min(steps) * stage_bytes),
-        })
     }
 }
