@@ -1,4 +1,4 @@
-//! Softmax, cross-entropy, moments and norms at memory speed, as custom ops for
+//! Softmax, cross-entropy, moments, norms and sampling at memory speed, as custom ops for
 //! [Candle](https://github.com/huggingface/candle), on the CPU, CUDA and Metal.
 //!
 //! ```
@@ -55,6 +55,7 @@ pub use ops::log_probs::{LogProbs, LogProbsOutput};
 pub use ops::log_sum_exp::log_sum_exp;
 pub use ops::moments::{Moments, moments, moments_all};
 pub use ops::norm::{Norm, layer_norm, rms_norm};
+pub use ops::sampler::{Sample, Sampler, generation};
 pub use ops::softmax::{
     Softmax, log_softmax, masked_softmax, softmax, softmax_all, softmax_last_dim,
 };

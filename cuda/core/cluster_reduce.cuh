@@ -50,7 +50,14 @@ struct ClusterReduce {
         memcpy(words, &state, sizeof(State));
         const u32 to = remote_address(block, local), counter = remote_address(block, barrier);
         FUSED_UNROLL
-        for (int w = 0; w < sizeof(State) / 4; ++w) {
+        for (int w = 0; alignof(State) == 16 && w < sizeof(State) / 4; w += 4) {
+            FUSED_CLUSTER_ASM(
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                    to + 4 * w),
+                "r"(words[w]), "r"(words[w + 1]), "r"(words[w + 2]), "r"(words[w + 3]), "r"(counter) : "memory");
+        }
+        FUSED_UNROLL
+        for (int w = 0; alignof(State) < 16 && w < sizeof(State) / 4; ++w) {
             FUSED_CLUSTER_ASM(
                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to + 4 * w),
                 "r"(words[w]), "r"(counter) : "memory");

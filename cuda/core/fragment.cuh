@@ -95,6 +95,31 @@ template <class T, class Map> struct Fragment {
         return best.value();
     }
 
+    // For halves. The floor is rounded to one.
+    static FUSED_INLINE Packed at_least(Packed pack, f32 floor) {
+        const Pair both = pair(Pack<T, 2>::of([=](int) { return floor; }).words[0]);
+        FUSED_UNROLL
+        for (u32& word : pack.words) word = Packed::template bit_cast<u32>(__hmax2(pair(word), both));
+        return pack;
+    }
+
+    // How many elements exceed a value that T can hold.
+    FUSED_INLINE u32 count_above(const Map& map, Accumulator<T> value) const {
+        if constexpr (USES_HALF2) {
+            const Pair bar = pair(Pack<T, 2>::of([=](int) { return value; }).words[0]);
+            Pair counts = pair(0);
+            map.for_each_pack([&](int u) {
+                FUSED_UNROLL
+                for (u32 word : packs[u].words) counts = __hadd2(counts, __hgt2(pair(word), bar));
+            });
+            return f32(counts.x) + f32(counts.y);
+        } else {
+            Accumulator<T> count = 0;
+            map.for_each([&](int u, int i) { count += Accumulator<T>(packs[u][i] > value); });
+            return count;
+        }
+    }
+
     // An upper bound on the magnitudes, or NaN if any value is NaN. Absent packs must hold 0.
     FUSED_INLINE Accumulator<T> abs_bound() const {
         Accumulator<T> bound = 0;

@@ -87,11 +87,11 @@ template <class T, int N> struct Pack {
     }
 
     // Scalar loads of the elements in `mask`. The others are 0.
-    static FUSED_INLINE Pack gather(const T* from, u32 mask) {
+    static FUSED_INLINE Pack gather(const T* from, u32 mask, i64 step = 1) {
         Pack pack{};
         FUSED_UNROLL
         for (int i = 0; i < N; ++i) {
-            const Bits bits = mask >> i & 1 ? reinterpret_cast<const Bits*>(from)[i] : 0;
+            const Bits bits = mask >> i & 1 ? reinterpret_cast<const Bits*>(from)[i * step] : 0;
             pack.words[i * sizeof(T) / 4] |= u32(bits) << (i * sizeof(T) % 4 * 8);
             if constexpr (sizeof(T) == 8) pack.words[2 * i + 1] = bits >> 32;
         }

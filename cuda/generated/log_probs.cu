@@ -6,8 +6,8 @@ using namespace fused;
 using namespace fused::log_probs;
 
 FUSED_WALK(log_probs_f32_vectorized, 384, 7, 64, LogProbs<f32, Vectorized<f32, 4>, OptionSet::None>)
-FUSED_WALK(log_probs_f16_vectorized, 384, 7, 64, LogProbs<f16, Vectorized<f16, 4>, OptionSet::None>)
-FUSED_WALK(log_probs_bf16_vectorized, 384, 7, 64, LogProbs<bf16, Vectorized<bf16, 4>, OptionSet::None>)
+FUSED_WALK(log_probs_f16_vectorized_all, 256, 7, 128, LogProbs<f16, Vectorized<f16, 8>, OptionSet::All>)
+FUSED_WALK(log_probs_bf16_vectorized_all, 256, 7, 128, LogProbs<bf16, Vectorized<bf16, 8>, OptionSet::All>)
 FUSED_WALK(log_probs_f32_strided, 256, 7, 16, LogProbs<f32, Strided<f32, 4>, OptionSet::None>)
 FUSED_WALK(log_probs_f16_strided, 256, 7, 16, LogProbs<f16, Strided<f16, 4>, OptionSet::None>)
 FUSED_WALK(log_probs_bf16_strided, 256, 7, 16, LogProbs<bf16, Strided<bf16, 4>, OptionSet::None>)

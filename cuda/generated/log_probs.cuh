@@ -15,8 +15,9 @@ template <class Acc> struct alignas(8) Options {
     i64 tokens;
     u32 top_k;
     u32 chunk;
+    u32 top_k_capacity;
     i64 first_token;
 };
 template <class Acc> using Params = ParamsOf<12, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 1800 && sizeof(Params<f64>) == 1848);
+static_assert(sizeof(Params<f32>) == 1808 && sizeof(Params<f64>) == 1856);
 }  // namespace fused::log_probs

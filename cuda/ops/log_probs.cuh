@@ -5,6 +5,7 @@
 #include "../core/cap.cuh"
 #include "../core/online_softmax.cuh"
 #include "../core/op.cuh"
+#include "../core/warp.cuh"
 #include "../generated/log_probs.cuh"
 
 namespace fused::log_probs {
@@ -68,7 +69,8 @@ template <class T, class Map_, OptionSet> struct LogProbs : OpDefaults {
     RowView<T> input;
     Range active;
     u64 index;
-    Acc* maxima;
+    // The address of its chunks' maxima.
+    u64 maxima;
     Factors<Acc> factors;
     int tokens;
     // The logit of each token, and one bit for each that is in range.
@@ -84,7 +86,7 @@ template <class T, class Map_, OptionSet> struct LogProbs : OpDefaults {
           factors{options.before, options.unit},
           tokens(min(options.tokens - options.first_token, i64(TOKENS_AT_ONCE))) {
         const Operand &ids = params[TOKENS], &chunks = params[CHUNK_MAXIMA];
-        maxima = data<Acc>(chunks) + index * chunks.step + row.origin / (32 * N);
+        maxima = chunks.address + (index * chunks.step + row.origin / (32 * N)) * sizeof(Acc);
         if (const Operand& temperatures = params[TEMPERATURES]; params.has(TEMPERATURES)) {
             const i64 at = row.coord.offset(params.geometry, TEMPERATURES);
             if (temperatures.dtype == DType::F64) factors = factors.of(options, data<f64>(temperatures)[at]);
@@ -103,6 +105,7 @@ template <class T, class Map_, OptionSet> struct LogProbs : OpDefaults {
     }
 
     FUSED_INLINE Acc exp_scale() const { return factors.unit * LOG_E<Acc>; }
+    FUSED_INLINE void prefetch(Range range, int rank) const { input.prefetch(range, rank); }
     FUSED_INLINE Inputs load(const Map& map) const { return input.load(map, -inf<Acc>); }
 
     FUSED_INLINE State fold(const Inputs& x, const Map& map) const {
@@ -111,18 +114,23 @@ template <class T, class Map_, OptionSet> struct LogProbs : OpDefaults {
         FUSED_UNROLL
         for (int t = 0; t < TOKENS_AT_ONCE; ++t) {
             if (t >= tokens) break;
-            Acc count_above = 0;
-            map.for_each([&](int u, int i) { count_above += Acc(x(u, i) > token_logits[t]); });
-            state.count_above[t] = count_above;
+            state.count_above[t] = x.count_above(map, token_logits[t]);
         }
-        const auto add = [&](int, int, Acc gap, Acc term) {
-            state.entropy_sum = fma(term, fmax(gap * exp_scale(), underflow<Acc>), state.entropy_sum);
-        };
-        if (options.scaling.capped || factors.before != 1) {
-            const auto z = Fragment<Acc, Map>::of(map, [&](int u, int i) { return factors.score(options, x(u, i)); });
-            state.softmax = OnlineSoftmax<Acc>::of(z, map, exp_scale(), add);
-        } else {
-            state.softmax = OnlineSoftmax<Acc>::of(x, map, exp_scale(), add);
+        const bool is_plain = !options.scaling.capped && factors.before == 1;
+        if constexpr (Inputs::USES_HALF2) {
+            if (is_plain && fold_halves(x, map, state)) return state;
+        } else if (is_plain) {
+            return fold_scores(x, map, state), state;
+        }
+        // A few packs at a time, since their scores take more registers.
+        constexpr int SLICE = Map::U < 4 ? Map::U : 4;
+        FUSED_UNROLL
+        for (int first = 0; first < Map::U && (first == 0 || map.present(first)); first += SLICE) {
+            const auto slice = map.template slice<SLICE>(first);
+            const auto score = [&](int u, int i) { return factors.score(options, x(first + u, i)); };
+            State part = State::empty();
+            fold_scores(Fragment<Acc, ThreadMap<N, SLICE>>::of(slice, score), slice, part);
+            state = merge(state, part);
         }
         return state;
     }
@@ -156,28 +164,47 @@ template <class T, class Map_, OptionSet> struct LogProbs : OpDefaults {
     }
 
   private:
-    FUSED_INLINE void save_maxima(const Inputs& x, const Map& map) const {
-        FUSED_UNROLL
-        for (int u = 0; u < Map::U; ++u) {
-            const Acc best = warp_max(map.present(u) ? x.max_of_pack(u) : -inf<Acc>);
-            if (threadIdx.x % 32 == 0 && map.present(u)) maxima[u32(map.col(u)) / (32 * N)] = best;
-        }
+    template <class Values, class Packs>
+    FUSED_INLINE void fold_scores(const Values& z, const Packs& map, State& state) const {
+        state.softmax = OnlineSoftmax<Acc>::of(z, map, exp_scale(), [&](int, int, Acc gap, Acc term) {
+            state.entropy_sum = fma(term, fmax(gap * exp_scale(), underflow<Acc>), state.entropy_sum);
+        });
     }
 
-    static FUSED_INLINE Acc warp_max(Acc value) {
-#if __CUDA_ARCH__ >= 800
-        if constexpr (std::is_same_v<Acc, f32>) {
-            // One warp reduction instruction, on integers that sort as the floats do.
-            const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
-            value = __int_as_float(flip(__reduce_max_sync(~0u, flip(__float_as_int(value)))));
-        } else
-#endif
-        {
+    // The same in far fewer instructions, unless the exponents are too large, or `floor` would not fit an f16.
+    FUSED_INLINE bool fold_halves(const Inputs& x, const Map& map, State& state) const {
+        const Acc max = x.max(map), base = OnlineSoftmax<Acc>{max}.base(), offset = -base * exp_scale();
+        if (!OnlineSoftmax<Acc>::can_fuse(offset) || exp_scale() < 0.01f || exp_scale() > 1e4f) return false;
+        // Its term is 0, as that of −inf is, but its exponent is finite.
+        const Acc floor = -512 * reciprocal(exp_scale());
+        Acc sum = 0, tilt = 0;
+        const auto add = [&](Acc z) {
+            const Acc exponent = fma(z, exp_scale(), offset), term = fast_exp(exponent);
+            sum += term, tilt = fma(term, exponent, tilt);
+        };
+        const float2 top = x.extract_max(map, [&](int, const auto& others) {
+            const auto raised = Inputs::at_least(others, floor);
             FUSED_UNROLL
-            for (int distance = 1; distance < 32; distance *= 2)
-                value = fmax(value, __shfl_xor_sync(~0u, value, distance));
+            for (int i = 0; i < N; ++i) add(raised[i]);
+        });
+        add(fmax(top.y, floor));
+        // Corrects for the rounding error of `offset`.
+        const Acc error = fma(base, exp_scale(), offset), factor = fast_exp(-error);
+        state.entropy_sum = fma(-error, sum, tilt) * factor;
+        state.softmax = {max, max == -inf<Acc> ? -1 : sum * factor};
+        return true;
+    }
+
+    FUSED_INLINE void save_maxima(const Inputs& x, const Map& map) const {
+        KeyOf<Acc> keys[Map::U];
+        FUSED_UNROLL
+        for (int u = 0; u < Map::U; ++u) keys[u] = warp_max(key_of(map.present(u) ? x.max_of_pack(u) : -inf<Acc>));
+        if (threadIdx.x % 32 != 0) return;
+        FUSED_UNROLL
+        for (int u = 0; u < Map::U; ++u) {
+            const u64 to = add_bytes(maxima, u32(map.col(u)) / (32 * N), sizeof(Acc));
+            if (map.present(u)) store_bits<false>(to, value_of(keys[u]));
         }
-        return value;
     }
 };
 

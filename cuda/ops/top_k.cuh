@@ -1,92 +1,197 @@
-// The k largest logits of a row, by one block, at a cost that does not depend on the values.
+// The k largest logits of a row in order, by one block.
 //
-// If ranges of the row are sorted by their max, with ties to the earlier, the top k elements lie in the top k ranges.
-// So each round divides the remaining ranges into one for each thread and keeps the top k, until they are single
-// elements. A range of whole chunks uses the saved chunk maxima, not the logits.
+// If the row's chunks are ranked by their max, with ties to the earlier, the top k logits lie in the top k chunks. So
+// it finds those from the saved maxima, and then reads only them.
 #pragma once
 
 #include "log_probs.cuh"
 
 namespace fused::log_probs {
 
+// A logit and its id, or a chunk's max and its first id.
 template <class Acc> struct alignas(2 * sizeof(Acc)) Candidate {
-    Acc max;
-    u32 start;
+    Acc value;
+    u32 id;
+
+    static FUSED_INLINE Candidate none() { return {-inf<Acc>, ~0u}; }
 
     FUSED_INLINE bool beats(Candidate other) const {
-        return (max > other.max) | ((max == other.max) & (start < other.start));
+        return (value > other.value) | ((value == other.value) & (id < other.id));
     }
 };
 
-// The max of `len` values from `start` on, by one thread.
-template <class Map, class T> FUSED_INLINE Accumulator<T> max_of(const Operand& operand, i64 start, int len) {
-    const RowView<T> values = row_view<T>(operand, start);
-    Accumulator<T> best = -inf<Accumulator<T>>;
-    FUSED_ROLLED
-    for (int col = 0; col < len; col += Map::N * Map::U) {
-        const Map map = Map::at(col, {0, 1, 1 << 24}, {0, len});
-        best = fmax(best, values.load(map, -inf<Accumulator<T>>).template max<false>(map));
-    }
-    return best;
-}
+constexpr int RUN = 8;
 
-// The block size is a power of two, and at least 2k. Shared memory holds a candidate for each thread, and k more.
+// The consecutive candidates that a thread takes at once.
+template <class Acc> struct Run {
+    Acc values[RUN];
+    u32 first_id, id_step;
+    // A bit for each that has yet to be considered.
+    u32 pending;
+
+    // Of `len` values that are `step` apart. A NaN counts as −inf.
+    template <class T> static FUSED_INLINE Run load(const T* from, i64 step, u32 first, u32 len, u32 id_step) {
+        const u32 pending = (1 << min(len - min(first, len), u32(RUN))) - 1;
+        Pack<T, RUN> pack;
+        from += first * step;
+        if (step == 1 && u64(from) % 16 == 0 && pending == (1 << RUN) - 1) load_pack(pack, u64(from));
+        else pack = pack.gather(from, pending, step);
+        Run run = {{}, first * id_step, id_step, pending};
+        FUSED_UNROLL
+        for (int i = 0; i < RUN; ++i) run.values[i] = fmax(pack[i], -inf<Acc>);
+        return run;
+    }
+
+    FUSED_INLINE u32 at_least(Acc bar) const {
+        u32 bits = 0;
+        FUSED_UNROLL
+        for (int i = 0; i < RUN; ++i) bits |= u32(values[i] >= bar) << i;
+        return bits & pending;
+    }
+
+    FUSED_INLINE u32 first_best() const {
+        Acc best = values[0];
+        FUSED_UNROLL
+        for (Acc value : values) best = fmax(best, value);
+        return at_least(best) & -at_least(best);
+    }
+
+    FUSED_INLINE Candidate<Acc> operator[](int nth) const {
+        Acc value = values[0];
+        FUSED_UNROLL
+        for (int i = 1; i < RUN; ++i) value = i == nth ? values[i] : value;
+        return {value, first_id + nth * id_step};
+    }
+};
+
+// The best k of a stream. It collects what beats the bar, and when it is full, a sort raises the bar.
+template <class Acc> struct Best {
+    // Up to this length, comparing all pairs is faster than the barriers of a bitonic sort.
+    static constexpr u32 SHORT_LIST = 256;
+
+    Candidate<Acc>* const list;
+    // The capacity is a power of two, and at least 2k.
+    const u32 k, capacity;
+    Candidate<Acc> bar;
+
+    static FUSED_INLINE u32& count() {
+        __shared__ u32 memory;
+        return memory;
+    }
+
+    // Leaves the best of `len` candidates in order, and gives their number. `load(nth)` gives the run that starts at
+    // one of them. It stops where `has_more(nth)` fails.
+    template <class F, class G> FUSED_INLINE u32 collect(u32 len, F load, G has_more) {
+        if (threadIdx.x == 0) count() = 0;
+        __syncthreads();
+        FUSED_ROLLED
+        for (u32 first = 0; first < len && has_more(first); first += RUN * blockDim.x) {
+            const u32 nth = first + RUN * threadIdx.x;
+            Run<Acc> run = nth < len ? load(nth) : Run<Acc>{};
+            // With no bar yet, each thread's best alone sets a high one.
+            bool takes_best = first == 0 && bar.value == -inf<Acc>;
+            FUSED_ROLLED
+            for (;; takes_best = false) {
+                run.pending = run.at_least(bar.value);
+                add(run, takes_best ? run.first_best() : run.pending);
+                if (!__syncthreads_or(run.pending)) break;
+                sort();
+            }
+        }
+        return sort();
+    }
+
+  private:
+    // Those for which there is no room stay pending.
+    FUSED_INLINE void add(Run<Acc>& run, u32 bits) const {
+        FUSED_ROLLED
+        for (; bits != 0; bits &= bits - 1) {
+            const Candidate<Acc> candidate = run[__ffs(bits) - 1];
+            if (candidate.beats(bar)) {
+                const u32 place = atomicAdd(&count(), 1);
+                if (place >= capacity) return;
+                list[place] = candidate;
+            }
+            run.pending ^= bits & -bits;
+        }
+    }
+
+    FUSED_INLINE u32 sort() {
+        const u32 len = min(count(), capacity);
+        if (len <= min(blockDim.x, SHORT_LIST)) sort_by_rank(len);
+        else bitonic_sort(len);
+        if (threadIdx.x == 0) count() = min(len, k);
+        if (len >= k) bar = list[k - 1];
+        __syncthreads();
+        return min(len, k);
+    }
+
+    FUSED_INLINE void sort_by_rank(u32 len) const {
+        const Candidate<Acc> own = threadIdx.x < len ? list[threadIdx.x] : Candidate<Acc>::none();
+        u32 rank = 0;
+        const u32 others = threadIdx.x < len ? len : 0;
+        _Pragma("unroll 8")
+        for (u32 other = 0; other < others; ++other) rank += list[other].beats(own);
+        __syncthreads();
+        if (threadIdx.x < len) list[rank] = own;
+        __syncthreads();
+    }
+
+    // Each comparison puts the better first, so the missing end of the list needs no padding.
+    FUSED_INLINE void bitonic_sort(u32 len) const {
+        FUSED_ROLLED
+        for (u32 half = 1; half < len; half *= 2) {
+            FUSED_ROLLED
+            for (u32 distance = half; distance > 0; distance /= 2) {
+                FUSED_ROLLED
+                for (u32 pair = threadIdx.x; pair < len; pair += blockDim.x) {
+                    const u32 a = 2 * pair - (pair & (distance - 1));
+                    const u32 b = a ^ (distance == half ? 2 * half - 1 : distance);
+                    if (a >= len) break;
+                    if (b >= len) continue;
+                    const Candidate<Acc> first = list[a], second = list[b];
+                    if (second.beats(first)) list[a] = second, list[b] = first;
+                }
+                __syncthreads();
+            }
+        }
+    }
+};
+
+// Shared memory has two lists, of chunks and of logits.
 template <class T> FUSED_INLINE void top_k(const Params<Accumulator<T>>& params) {
     using Acc = Accumulator<T>;
+    using Entry = Candidate<Acc>;
     const Options<Acc>& options = params.options;
-    const u64 cols = params.geometry.cols;
-    const u32 k = options.top_k, thread = threadIdx.x;
-    Candidate<Acc>* const candidates = reinterpret_cast<Candidate<Acc>*>(shared_memory);
-    Candidate<Acc>* const top = candidates + blockDim.x;
-
-    const i64 row_start = Coord(params.geometry, blockIdx.x).offset(params.geometry, X), step = params[X].step;
-    const Operand maxima = {params[CHUNK_MAXIMA].address, 1};
-    const i64 maxima_start = blockIdx.x * params[CHUNK_MAXIMA].step;
-
-    // All lengths are powers of two.
+    const u32 cols = params.geometry.cols, k = options.top_k, capacity = options.top_k_capacity;
     const int chunk_log2 = 31 - __clz(options.chunk);
-    int len_log2 = 64 - __clzll(cols - 1);
-    u32 count = 1;
-    bool first = true;
-    do {
-        const int max_fanout_log2 = __clz(1) - __clz(blockDim.x) - (32 - __clz(count - 1));
-        const int sub_len_log2 = max(len_log2 - max_fanout_log2, len_log2 > chunk_log2 ? chunk_log2 : 0),
-                  fanout_log2 = len_log2 - sub_len_log2;
-        const u32 num_candidates = first ? ((cols - 1) >> sub_len_log2) + 1 : count << fanout_log2;
+    const T* const logits = data<T>(params[X]) + Coord(params.geometry, blockIdx.x).offset(params.geometry, X);
+    const Acc* const maxima = data<Acc>(params[CHUNK_MAXIMA]) + blockIdx.x * params[CHUNK_MAXIMA].step;
 
-        Candidate<Acc> own = {-inf<Acc>, 0};
-        if (thread < num_candidates) {
-            const u64 start = (first ? 0 : top[thread >> fanout_log2].start) +
-                              (u64(thread & ((1 << fanout_log2) - 1)) << sub_len_log2);
-            const i64 len = min(i64(cols - start), 1ll << sub_len_log2);
-            own.start = start;
-            if (sub_len_log2 >= chunk_log2)
-                own.max = max_of<ThreadMap<1, 8>, Acc>(maxima, maxima_start + (start >> chunk_log2),
-                                                       (len + options.chunk - 1) >> chunk_log2);
-            else if (sizeof(T) < 8 && step == 1)
-                own.max = max_of<Vectorized<T, 8>, T>(params[X], row_start + start, len);
-            else own.max = max_of<ThreadMap<1, 8>, T>(params[X], row_start + start * step, len);
-            candidates[thread] = own;
-        }
-        // This barrier also keeps `top` from being overwritten while it is read.
-        __syncthreads();
-        if (thread < num_candidates) {
-            u32 order = 0;
-            _Pragma("unroll 8")
-            for (u32 other = 0; other < num_candidates; ++other) order += candidates[other].beats(own);
-            if (order < k) top[order] = own;
-        }
-        __syncthreads();
-        len_log2 = sub_len_log2, count = min(k, num_candidates), first = false;
-    } while (len_log2 > 0);
+    Best<Acc> chunks = {reinterpret_cast<Entry*>(shared_memory), k, capacity, Entry::none()};
+    const u32 all = ((cols - 1) >> chunk_log2) + 1;
+    const auto load_maxima = [&](u32 nth) { return Run<Acc>::load(maxima, 1, nth, all, options.chunk); };
+    const u32 count = chunks.collect(all, load_maxima, [](u32) { return true; });
 
-    if (thread >= k) return;
-    const u32 id = top[thread].start;
+    // The k chunks have k logits that beat the end of the last.
+    Best<Acc> top = {chunks.list + capacity, k, capacity, chunks.bar};
+    top.bar.id = min(u64(top.bar.id) + options.chunk, u64(cols));
+    const auto load_logits = [&](u32 nth) {
+        const u32 id = chunks.list[nth >> chunk_log2].id + (nth & (options.chunk - 1));
+        return Run<Acc>::load(logits, params[X].step, id, cols, 1);
+    };
+    top.collect(count << chunk_log2, load_logits,
+                [&](u32 nth) { return chunks.list[nth >> chunk_log2].beats(top.bar); });
+
     const FinishedRow<Acc> finished = data<FinishedRow<Acc>>(params[FINISHED_ROWS])[blockIdx.x];
-    const u64 at = u64(blockIdx.x) * k + thread;
-    data<u32>(params[TOP_IDS])[at] = id;
-    data<Acc>(params[TOP_LOGPROBS])[at] =
-        finished.log_probability(options, Acc(data<T>(params[X])[row_start + id * step]));
+    for (u32 nth = threadIdx.x; nth < k; nth += blockDim.x) {
+        const Entry entry = top.list[nth];
+        const u64 at = u64(blockIdx.x) * k + nth;
+        // Only the logit itself tells NaN from −inf.
+        const Acc x = entry.value == -inf<Acc> ? Acc(logits[entry.id * params[X].step]) : entry.value;
+        data<u32>(params[TOP_IDS])[at] = entry.id;
+        data<Acc>(params[TOP_LOGPROBS])[at] = finished.log_probability(options, x);
+    }
 }
 
 }  // namespace fused::log_probs

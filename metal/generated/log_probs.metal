@@ -12,6 +12,7 @@ struct alignas(8) Options {
     long tokens;
     uint top_k;
     uint chunk;
+    uint top_k_capacity;
     long first_token;
 };
 enum { STRIDED = 4, PARTIALS_IN = 12, PARTIALS_OUT = 13, SLOTS = 14 };
@@ -20,7 +21,7 @@ struct alignas(8) Params {
     Operand operands[14];
     Options options;
 };
-static_assert(sizeof(Params) == 1800, "the host disagrees on the size");
+static_assert(sizeof(Params) == 1808, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \

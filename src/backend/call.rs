@@ -46,8 +46,11 @@ impl<'a, B: Backend> Call<'a, B> {
         }
     }
 
-    pub fn maybe_view(self, argument: &'a Option<Argument>) -> Result<Option<View<'a, B>>> {
-        argument.as_ref().map(|it| self.view(it)).transpose()
+    pub fn maybe_view(
+        self,
+        argument: impl Into<Option<&'a Argument>>,
+    ) -> Result<Option<View<'a, B>>> {
+        argument.into().map(|it| self.view(it)).transpose()
     }
 
     /// A view of a further argument, which must be on this call's device.

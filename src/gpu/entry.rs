@@ -52,7 +52,9 @@ pub enum Body {
     Function,
     /// The same, which Metal lacks.
     CudaFunction,
-    /// The same, as a struct with the template parameters of an op.
+    /// A function too, but on CUDA a struct with the template parameters of an op.
+    Kernel,
+    /// The same, which Metal lacks.
     CudaKernel,
 }
 

@@ -28,4 +28,14 @@ impl<'a, B: BackendStorage> View<'a, B> {
     pub fn dims(&self) -> &'a [usize] {
         self.layout.dims()
     }
+
+    /// Of a list for each row, along the last dim: where each starts, and the step between its entries.
+    pub fn list_starts(&self) -> (Layout, usize) {
+        let (last, strides) = (self.dims().len() - 1, self.layout.stride());
+        let (dims, offset) = (&self.dims()[..last], self.layout.start_offset());
+        (
+            Layout::new(dims.into(), strides[..last].to_vec(), offset),
+            strides[last],
+        )
+    }
 }

@@ -8,6 +8,7 @@ pub mod log_probs;
 pub mod loss;
 pub mod moments;
 pub mod norm;
+pub mod sample;
 pub mod softmax;
 pub mod total;
 
@@ -19,6 +20,7 @@ pub static PROGRAMS: &[&crate::gpu::Program] = &[
     &loss::gpu::PROGRAM,
     &moments::gpu::PROGRAM,
     &norm::gpu::PROGRAM,
+    &sample::gpu::PROGRAM,
     &softmax::gpu::PROGRAM,
     &total::gpu::PROGRAM,
 ];

@@ -68,6 +68,12 @@ pub fn input<B: Backend>(op: &str, name: &str, view: View<B>) -> Result<()> {
     element_count(op, view.dims()).map(drop)
 }
 
+/// The classes, and the dims before them.
+pub fn classes_last<'a>(op: &str, logits: &'a [usize]) -> Result<(usize, &'a [usize])> {
+    let split = logits.split_last().map(|(&classes, rows)| (classes, rows));
+    split.ok_or_else(|| error(op, "the logits must have shape [.., classes], got a scalar"))
+}
+
 pub fn positive(op: &str, name: &str, value: impl Into<Option<f64>>) -> Result<()> {
     let value = value.into().unwrap_or(1.);
     ensure!(
@@ -130,10 +136,11 @@ pub fn backward(op: &str, input: &Tensor, grad_out: &Tensor, out: (DType, &[usiz
 }
 
 /// Fails on the first id, in row-major order, that is neither a class nor ignored. It looks at a
-/// GPU's ids only if it may `wait`.
+/// GPU's ids only if it may `wait`. Each row has `per_row` of them.
 pub fn ids<B: Backend>(
     (op, name): (&str, &str),
     ids: View<B>,
+    per_row: usize,
     classes: usize,
     ignored: &[i64],
     wait: bool,
@@ -154,11 +161,7 @@ pub fn ids<B: Backend>(
     let Some((index, id)) = found else {
         return Ok(());
     };
-    // Several tokens may belong to one row.
-    let row = match (name, ids.dims()) {
-        ("token", &[_, tokens]) => index / tokens,
-        _ => index,
-    };
+    let row = index / per_row;
     let cause = format!("{name} id {id} in row {row} is out of range for {classes} classes");
     Err(error(op, cause))
 }

@@ -13,7 +13,7 @@ use crate::ops::dispatch::with_call;
 
 const OP: &str = "log_probs";
 
-/// Log-probabilities, ranks, the top k and entropy from logits `[rows, classes]`, with no tensor of
+/// Log-probabilities, ranks, the top k and entropy from logits `[.., classes]`, with no tensor of
 /// log-probabilities ever written, no wait for the GPU and no gradient.
 ///
 /// Every figure is of `z = softcap(logits) / temperature`, but ranks and the top k compare the
@@ -44,17 +44,17 @@ pub struct LogProbs {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LogProbsOutput {
-    /// `[rows]`; −inf when every token is dropped, and +inf with a +inf logit and no NaN.
+    /// `[..]`; −inf when every token is dropped, and +inf with a +inf logit and no NaN.
     pub log_sum_exp: Tensor,
-    /// `[rows]`, in nats; 0 when every token is dropped.
+    /// `[..]`, in nats; 0 when every token is dropped.
     pub entropy: Tensor,
     /// Shaped as the ids given to [`LogProbs::tokens`].
     pub token_logprobs: Option<Tensor>,
     /// Shaped as those ids, in u32: 1 plus the number of larger logits.
     pub token_ranks: Option<Tensor>,
-    /// `[rows, k]`: the largest logit first, and the lower id first among equals.
+    /// `[.., k]`: the largest logit first, and the lower id first among equals.
     pub top_logprobs: Option<Tensor>,
-    /// `[rows, k]`, in u32.
+    /// `[.., k]`, in u32.
     pub top_ids: Option<Tensor>,
 }
 
@@ -71,7 +71,7 @@ impl LogProbs {
         self
     }
 
-    /// A temperature for each row, `[rows]`. One that is out of range is an error on the CPU, and
+    /// A temperature for each row, `[..]`. One that is out of range is an error on the CPU, and
     /// makes its row NaN on a GPU.
     pub fn temperatures(mut self, temperatures: &Tensor) -> Self {
         (self.temperature, self.temperatures) =
@@ -85,14 +85,14 @@ impl LogProbs {
         self
     }
 
-    /// The tokens to report on: u32 or i64, `[rows]` or `[rows, n]`. An id out of range is an error
+    /// The tokens to report on: u32 or i64, `[..]` or `[.., n]`. An id out of range is an error
     /// on the CPU, and has a NaN log-probability and rank 0 on a GPU.
     pub fn tokens(mut self, ids: &Tensor) -> Self {
         self.tokens = Some(Argument::new("tokens", ids));
         self
     }
 
-    /// Reports the `k` largest logits too: at most 128, and at most the number of classes.
+    /// Reports the `k` largest logits too: at most 1024, and at most the number of classes.
     pub fn top_k(mut self, k: usize) -> Self {
         self.top_k = Some(k);
         self
@@ -112,11 +112,7 @@ impl LogProbs {
         Scaling::new(acc_dtype(logits), 1., self.softcap, false).unit / largest_scale(logits)
     }
 
-    fn check(&self, dtype: DType, dims: &[usize]) -> Result<()> {
-        let &[rows, classes] = dims else {
-            let cause = format!("the logits must have shape [rows, classes], got {dims:?}");
-            return Err(error(OP, cause));
-        };
+    fn check(&self, dtype: DType, rows: &[usize], classes: usize) -> Result<()> {
         ensure!(
             OP,
             classes <= u32::MAX as usize,
@@ -129,15 +125,15 @@ impl LogProbs {
         }
         if let Some(temperatures) = &self.temperatures {
             check::constant(OP, "temperatures", temperatures)?;
-            check::shape(OP, "temperatures", temperatures.dims(), &[rows])?;
+            check::shape(OP, "temperatures", temperatures.dims(), rows)?;
         }
         if let Some(tokens) = &self.tokens {
             check::dtype(OP, "tokens", tokens.dtype(), &[DType::U32, DType::I64])?;
             element_count(OP, tokens.dims())?;
             ensure!(
                 OP,
-                matches!(tokens.dims(), &[len] | &[len, _] if len == rows),
-                "tokens must have shape [{rows}] or [{rows}, n], got {:?}",
+                matches!(tokens.dims().strip_prefix(rows), Some([] | [_])),
+                "tokens must have shape {rows:?}, or that and one more dim, got {:?}",
                 tokens.dims()
             );
         }
@@ -152,41 +148,48 @@ impl LogProbs {
 
     fn run<B: Backend>(&self, call: Call<B>, logits: View<B>) -> Result<LogProbsOutput> {
         check::input(OP, "the logits", logits)?;
-        self.check(logits.dtype(), logits.dims())?;
-        let (rows, classes) = (logits.dims()[0], logits.dims()[1]);
+        let (classes, rows) = check::classes_last(OP, logits.dims())?;
+        self.check(logits.dtype(), rows, classes)?;
         let tokens = call.maybe_view(&self.tokens)?;
         let temperatures = call.maybe_view(&self.temperatures)?;
+        let token_dims = tokens.map_or(&[][..], |ids| ids.dims());
+        let per_row = token_dims.get(rows.len()).copied();
         if let Some(tokens) = tokens {
-            check::ids((OP, "token"), tokens, classes, &[], false)?;
+            check::ids(
+                (OP, "token"),
+                tokens,
+                per_row.unwrap_or(1),
+                classes,
+                &[],
+                false,
+            )?;
         }
         if let Some(temperatures) = temperatures {
             check_temperatures(temperatures, self.least_temperature(logits.dtype()))?;
         }
 
         let (float, top_k) = (acc_dtype(logits.dtype()), self.top_k.unwrap_or(0));
-        let (token_dims, top_dims) = (tokens.map_or(&[][..], |ids| ids.dims()), [rows, top_k]);
-        let mut log_sum_exp = call.allocate(float, &[rows])?;
-        let mut entropy = call.allocate(float, &[rows])?;
+        let top_dims = [rows, &[top_k]].concat();
+        let mut log_sum_exp = call.allocate(float, rows)?;
+        let mut entropy = call.allocate(float, rows)?;
         let mut token_logprobs = call.allocate_if(tokens.is_some(), float, token_dims)?;
         let mut token_ranks = call.allocate_if(tokens.is_some(), DType::U32, token_dims)?;
         let mut top_logprobs = call.allocate_if(self.top_k.is_some(), float, &top_dims)?;
         let mut top_ids = call.allocate_if(self.top_k.is_some(), DType::U32, &top_dims)?;
 
-        let first_tokens = tokens.map(|ids| {
-            let (stride, offset) = (ids.layout.stride()[0], ids.layout.start_offset());
-            candle_core::Layout::new(rows.into(), vec![stride], offset)
-        });
-        let first_tokens = tokens.zip(first_tokens.as_ref());
-        let token_step = tokens.and_then(|ids| ids.layout.stride().get(1).copied());
+        let lists = tokens
+            .map(|ids| per_row.map_or_else(|| (ids.layout.clone(), 0), |_| ids.list_starts()));
+        let token_step = lists.as_ref().map_or(0, |(_, step)| *step);
+        let first_tokens = tokens.zip(lists.as_ref());
         let scaling = Scaling::new(float, 1., self.softcap, false);
         let [before, unit] = temperature_factors(float, self.temperature);
-        call.job(logits.dims(), &[1])
+        call.job(logits.dims(), &[rows.len()])
             .each(X, logits)
             .per_row(
                 slot::TOKENS,
-                first_tokens.map(|(ids, at)| View::new(ids.storage, at)),
+                first_tokens.map(|(ids, (at, _))| View::new(ids.storage, at)),
             )
-            .step(slot::TOKENS, token_step.unwrap_or(0))
+            .step(slot::TOKENS, token_step)
             .per_row(slot::TEMPERATURES, temperatures)
             .results(slot::LOG_SUM_EXP, &mut log_sum_exp, 0)
             .results(slot::ENTROPY, &mut entropy, 0)
@@ -198,7 +201,7 @@ impl LogProbs {
                 scaling,
                 before,
                 unit: unit * scaling.unit,
-                tokens: tokens.map_or(0, |ids| ids.dims().get(1).copied().unwrap_or(1)),
+                tokens: tokens.map_or(0, |_| per_row.unwrap_or(1)),
                 top_k: top_k as u32,
                 ..Options::default()
             })?;
@@ -208,8 +211,8 @@ impl LogProbs {
             entropy: tensor(entropy, rows),
             token_logprobs: token_logprobs.map(|values| tensor(values, token_dims)),
             token_ranks: token_ranks.map(|values| tensor(values, token_dims)),
-            top_logprobs: top_logprobs.map(|values| tensor(values, &top_dims)),
-            top_ids: top_ids.map(|values| tensor(values, &top_dims)),
+            top_logprobs: top_logprobs.map(|values| tensor(values, &*top_dims)),
+            top_ids: top_ids.map(|values| tensor(values, &*top_dims)),
         })
     }
 }

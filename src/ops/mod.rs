@@ -13,4 +13,5 @@ pub mod log_probs;
 pub mod log_sum_exp;
 pub mod moments;
 pub mod norm;
+pub mod sampler;
 pub mod softmax;

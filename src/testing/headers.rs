@@ -124,6 +124,9 @@ fn arguments(program: &Program, language: Language) -> String {
 
 /// A struct, after those in it that `common` does not declare.
 fn declare_nested(declared: &Type, language: Language) -> String {
+    if let Type::Array(element, _) = declared {
+        return declare_nested(element, language);
+    }
     let Type::Struct(name, fields) = declared else {
         return String::new();
     };
@@ -181,7 +184,7 @@ fn cuda_instances(program: &Program, entry: &'static Entry) -> String {
                 "{}<{element}, {access:?}<{element}, {packs}>, OptionSet::{options:?}>",
                 op_name(entry)
             );
-            if entry.body == Body::CudaKernel {
+            if matches!(entry.body, Body::Kernel | Body::CudaKernel) {
                 text += &format!("FUSED_KERNEL({name}, {threads}, {op})\n");
                 continue;
             }
@@ -261,7 +264,7 @@ fn metal_instances(program: &Program) -> Vec<String> {
                 Body::Reduce => format!("reduce<{op}, {values}>"),
                 Body::ReduceAndStore => format!("reduce_and_store<{op}, {values}>"),
                 Body::Map => format!("map<{op}>"),
-                Body::Function => entry.name.to_owned(),
+                Body::Function | Body::Kernel => entry.name.to_owned(),
                 Body::CudaFunction | Body::CudaKernel => continue,
             };
             instances.push(format!(

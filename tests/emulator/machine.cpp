@@ -46,7 +46,7 @@ struct Fiber {
 struct Use {
     static constexpr unsigned short SEVERAL = 0xffff;
 
-    unsigned write_epoch, read_epoch;
+    unsigned write_epoch, read_epoch, atomic_epoch;
     unsigned short writer, reader;
 };
 
@@ -162,18 +162,25 @@ bool run_threadgroup() {
     }
 }
 
-void check_shared(Use& use, bool write) {
+enum class Access { Read, Write, Atomic };
+
+void check_shared(Use& use, Access access) {
     const unsigned epoch = machine->epoch;
     const unsigned short me = thread_index();
     const bool others_read = use.read_epoch == epoch && use.reader != me;
-    if ((use.write_epoch == epoch && use.writer != me) || (write && others_read)) fault("a race in threadgroup memory");
-    if (write) {
+    if ((use.write_epoch == epoch && use.writer != me) || (access != Access::Read && others_read) ||
+        (access != Access::Atomic && use.atomic_epoch == epoch)) {
+        fault("a race in threadgroup memory");
+    }
+    if (access != Access::Write && use.write_epoch == 0) fault("a read of threadgroup memory that nobody has written");
+    if (access == Access::Write) {
         use.write_epoch = epoch;
         use.writer = me;
-    } else {
-        if (use.write_epoch == 0) fault("a read of threadgroup memory that nobody has written");
+    } else if (access == Access::Read) {
         use.read_epoch = epoch;
         use.reader = others_read ? Use::SEVERAL : me;
+    } else {
+        use.atomic_epoch = epoch;
     }
 }
 
@@ -182,7 +189,8 @@ bool lies_in(const char* address, unsigned long size, const char* data, unsigned
     return offset < bytes && offset + size <= bytes;
 }
 
-[[gnu::noinline]] void check_memory(const char* address, unsigned long size, bool write) {
+[[gnu::noinline]] void check_memory(const char* address, unsigned long size, Access access) {
+    const bool write = access != Access::Read;
     if ((reinterpret_cast<uintptr_t>(address) & (size - 1)) != 0) fault("a misaligned access");
     for (int index = 0; index < machine->buffer_count; ++index) {
         const Buffer& buffer = machine->buffers[index];
@@ -191,11 +199,11 @@ bool lies_in(const char* address, unsigned long size, const char* data, unsigned
     if (!lies_in(address, size, machine->shared, machine->command->shared_bytes)) {
         fault(write ? "a write outside the outputs" : "a read outside the buffers");
     }
-    for (unsigned long at = 0; at < size; at += 4) check_shared(machine->uses[(address + at - machine->shared) / 4], write);
+    for (unsigned long at = 0; at < size; at += 4) check_shared(machine->uses[(address + at - machine->shared) / 4], access);
 }
 
-void check(const char* address, unsigned long size, bool write) {
-    if (!lies_in(address, size, machine->running->stack, machine->command->stack_bytes)) check_memory(address, size, write);
+void check(const char* address, unsigned long size, Access access) {
+    if (!lies_in(address, size, machine->running->stack, machine->command->stack_bytes)) check_memory(address, size, access);
 }
 
 // The word that each lane of the running thread's SIMD-group has offered to this call.
@@ -279,6 +287,14 @@ float largest(float value, int line) {
     return value;
 }
 
+unsigned atomic(const volatile void* word, unsigned operand, unsigned (*update)(unsigned, unsigned)) {
+    unsigned* const plain = static_cast<unsigned*>(const_cast<void*>(word));
+    check_memory(reinterpret_cast<char*>(plain), sizeof *plain, Access::Atomic);
+    const unsigned value = *plain;
+    *plain = update(value, operand);
+    return value;
+}
+
 // One unit less than the specification's bound, which leaves room for the C library's own error.
 float rough_exp2(float x) { return x < -126 ? 0 : blur(exp2f(x), x, 3); }
 float rough_log(float x) { return blur(logf(x), x, 3); }
@@ -288,8 +304,8 @@ float rough_tanh(float x) { return blur(float(tanh(double(x))), x, 4); }
 
 // What -fsanitize-coverage=trace-loads,trace-stores has the kernels call.
 #define CHECK_ACCESSES(size)                                                                              \
-    extern "C" void __sanitizer_cov_load##size(const char* address) { emulator::check(address, size, false); } \
-    extern "C" void __sanitizer_cov_store##size(const char* address) { emulator::check(address, size, true); }
+    extern "C" void __sanitizer_cov_load##size(const char* address) { emulator::check(address, size, emulator::Access::Read); } \
+    extern "C" void __sanitizer_cov_store##size(const char* address) { emulator::check(address, size, emulator::Access::Write); }
 
 CHECK_ACCESSES(1)
 CHECK_ACCESSES(2)

@@ -39,6 +39,9 @@ void barrier(bool orders_threadgroup_memory, int line);
 unsigned shuffle(unsigned word, unsigned lane, int line);
 float largest(float value, int line);
 
+// Checks an atomic access, and gives the word's value before `update` replaced it.
+unsigned atomic(const volatile void* word, unsigned operand, unsigned (*update)(unsigned value, unsigned operand));
+
 // As far from the truth as Metal's specification lets its precise functions be.
 float rough_exp2(float x);
 float rough_log(float x);

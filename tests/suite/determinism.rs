@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::DType::{BF16, F32};
-use candle_fused::{CrossEntropy, LinearCrossEntropy, LogProbs, Moments, Softmax};
+use candle_fused::{CrossEntropy, LinearCrossEntropy, LogProbs, Moments, Norm, Sampler, Softmax};
 
 use crate::harness::{Backend, Case, Draw, Kind, Stage, bits};
 use crate::ops::every_op;
@@ -12,6 +12,7 @@ on_every_backend!(the_same_call_a_hundred_times, eight_threads_share_one_op);
 const _: () = {
     const fn shareable<Op: Clone + std::fmt::Debug + Send + Sync>() {}
     shareable::<(Softmax, CrossEntropy, Moments, LogProbs, LinearCrossEntropy)>();
+    shareable::<(Norm, Sampler)>();
 };
 
 /// Many short rows, and a few that are wide enough to be split.

@@ -118,6 +118,7 @@ fn awkward_rows(b: &Backend) -> Result<()> {
     let (draw, mut failures) = (&mut Draw::new(b, 0), Failures::default());
     for (classes, k, dtype) in [
         (1000, 128, F32),
+        (b.size(300_000, 2_100), 1024, F32),
         (b.size(50_257, 5_003), 128, F16),
         (b.size(151_936, 9_000), 20, BF16),
     ] {
@@ -144,7 +145,10 @@ fn awkward_rows(b: &Backend) -> Result<()> {
 
 fn every_k(b: &Backend) -> Result<()> {
     let (draw, mut failures) = (&mut Draw::new(b, 0), Failures::default());
-    for k in (0..=128).step_by(b.size(1, 16)) {
+    for k in (0..=128)
+        .step_by(b.size(1, 16))
+        .chain([129, 511, 512, 513, 1023, 1024])
+    {
         let classes = draw.one_of(&[k.max(1), k + 1, 3001]);
         let logits = draw.normal_input(&[2, classes], 2.0, BF16);
         failures.note(b.check(&LogProbsCase::new(draw, logits, k)));

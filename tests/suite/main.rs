@@ -24,6 +24,8 @@ mod norm;
 mod onnx;
 mod properties;
 mod ranges;
+mod sampler;
+mod serving;
 mod sharding;
 mod softmax;
 #[cfg(feature = "cuda")]

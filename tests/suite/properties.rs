@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use crate::harness::Backend;
 use crate::ops::{
-    LinearCase, LogProbsCase, LogSumExpCase, LossCase, MomentsCase, NormCase, SoftmaxAllCase,
-    SoftmaxCase,
+    LinearCase, LogProbsCase, LogSumExpCase, LossCase, MomentsCase, NormCase, SamplerCase,
+    SoftmaxAllCase, SoftmaxCase,
 };
 
 on_every_backend!(
@@ -16,6 +16,7 @@ on_every_backend!(
     moments,
     norm,
     log_probs,
+    sampler,
     linear_cross_entropy
 );
 
@@ -45,6 +46,10 @@ fn norm(b: &Backend) -> Result<()> {
 
 fn log_probs(b: &Backend) -> Result<()> {
     b.property(600, &|draw| b.check(&LogProbsCase::random(draw)))
+}
+
+fn sampler(b: &Backend) -> Result<()> {
+    b.property(1000, &|draw| b.check(&SamplerCase::random(draw)))
 }
 
 fn linear_cross_entropy(b: &Backend) -> Result<()> {

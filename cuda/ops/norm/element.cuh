@@ -100,7 +100,9 @@ FUSED_INLINE void through_activation(const Options<Acc>& options, Acc (&gradient
 }
 
 // What to add to a weight, which is 0 if there is none.
-FUSED_INLINE f32 weight_term(const Params<f32>& params) { return params.has(WEIGHT) ? params.options.weight_offset : 1; }
+FUSED_INLINE f32 weight_term(const Params<f32>& params) {
+    return params.has(WEIGHT) ? params.options.weight_offset : 1;
+}
 
 // One channel's factor and term, or the sums for their gradients.
 template <class Acc> struct alignas(2 * sizeof(Acc)) Affine {

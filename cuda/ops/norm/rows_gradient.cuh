@@ -195,8 +195,8 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
         i64 x_start = offset(X) + origin, grad_start = offset(GRAD_OUT) + origin;
         const int steps = blocking.steps, stages = blocking.stages;
         const int rows = steps - (first_row + i64(steps - 1) * row_stride >= blocking.len);
-        const bool vectors = has_vector_loads(X, x_start, rows) &&
-                             (ALL_OPTIONS || has_vector_loads(GRAD_OUT, grad_start, rows));
+        const bool vectors =
+            has_vector_loads(X, x_start, rows) && (ALL_OPTIONS || has_vector_loads(GRAD_OUT, grad_start, rows));
 
         wait_for_inputs();
         int filling = 0;

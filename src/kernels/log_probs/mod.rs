@@ -6,7 +6,7 @@ pub mod gpu;
 use crate::job::description::kernel;
 use crate::job::scaling::Scaling;
 
-pub const MAX_TOP_K: usize = 128;
+pub const MAX_TOP_K: usize = 1024;
 
 kernel! {
     operands {
@@ -40,8 +40,10 @@ kernel! {
         unit: f64,
         tokens: usize,
         top_k: u32,
-        /// Set for each GPU launch: the columns of a chunk, and the first token that it takes.
+        /// Set for each GPU launch: the columns of a chunk, the candidates for the top k that a block has
+        /// room for, and the first token that it takes.
         chunk: u32,
+        top_k_capacity: u32,
         first_token: usize,
     }
 }

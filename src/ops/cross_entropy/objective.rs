@@ -186,6 +186,7 @@ impl<'a, B: Backend> Objective<'a, B> {
         check::ids(
             (self.call.op, "class"),
             ids,
+            1,
             classes,
             ignored,
             self.op.check_targets,

@@ -131,8 +131,8 @@ fn of_log_probs(b: &Backend) -> Result<()> {
         &["log_probs: the logits", "f32", "got u32"],
     );
     refused(
-        op().compute(&zeros(b, &[3], F32)),
-        &["log_probs: the logits", "[rows, classes]", "got [3]"],
+        op().compute(&zeros(b, &[], F32)),
+        &["log_probs: the logits", "[.., classes]", "got a scalar"],
     );
     refused(
         op().top_k(4).compute(&zeros(b, &[2, 3], F32)),
@@ -144,7 +144,7 @@ fn of_log_probs(b: &Backend) -> Result<()> {
         &["log_probs: ", "fewer than 2^32 classes", "got 4294967296"],
     );
     for (op, words) in [
-        (op().top_k(129), ["top_k", "at most 128", "got 129"]),
+        (op().top_k(1025), ["top_k", "at most 1024", "got 1025"]),
         (
             op().softcap(-2.),
             ["softcap", "finite and positive", "got -2"],
@@ -163,11 +163,11 @@ fn of_log_probs(b: &Backend) -> Result<()> {
         ),
         (
             op().tokens(&zeros(b, &[3], U32)),
-            ["tokens", "[2] or [2, n]", "got [3]"],
+            ["tokens", "[2], or that and one more dim", "got [3]"],
         ),
         (
             op().tokens(&zeros(b, &[2, 1, 1], U32)),
-            ["tokens", "[2] or [2, n]", "got [2, 1, 1]"],
+            ["tokens", "[2], or that and one more dim", "got [2, 1, 1]"],
         ),
     ] {
         refused(

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType::{F32, F64, U8, U32};
 use candle_core::{Device, Module, Tensor};
 use candle_fused::{
-    CrossEntropy, LogProbs, Softmax, cross_entropy, linear_cross_entropy, log_sum_exp,
+    CrossEntropy, LogProbs, Sampler, Softmax, cross_entropy, linear_cross_entropy, log_sum_exp,
     masked_softmax, moments, moments_all, softmax_last_dim,
 };
 
@@ -108,6 +108,7 @@ fn refuse_the_size(b: &Backend, rows: usize, classes: usize, cause: &str) -> Res
         &["cross_entropy: ", cause],
     );
     refused(LogProbs::new().compute(&xs), &["log_probs: ", cause]);
+    refused(Sampler::new().probabilities(&xs), &["sampler: ", cause]);
     refused(
         linear_cross_entropy(&xs, &spread(&[2, classes], F32)?, &ids),
         &["linear_cross_entropy: ", cause],

@@ -4,6 +4,7 @@ mod arguments;
 mod limits;
 mod norm;
 mod ranges;
+mod sampler;
 mod second_derivatives;
 mod softmax;
 

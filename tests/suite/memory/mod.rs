@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use candle_core::DType::{BF16, F32, U8, U32};
 use candle_core::{CustomOp1, CustomOp2, Tensor};
 use candle_fused::{
-    CrossEntropy, LinearCrossEntropy, LogProbs, Norm, Softmax, cross_entropy, log_sum_exp, moments,
-    softmax, softmax_all,
+    CrossEntropy, LinearCrossEntropy, LogProbs, Norm, Sampler, Softmax, cross_entropy, log_sum_exp,
+    moments, softmax, softmax_all,
 };
 
 use crate::harness::{Backend, Draw, Failures};
@@ -146,6 +146,11 @@ fn no_op_copies_an_argument(b: &Backend, failures: &mut Failures) -> Result<()> 
         loss.loss_and_grad(&xs, &ids).map(drop)
     });
     check("moments", 0, &|| moments(&xs, (0, 2)).map(drop));
+    let sampler = Sampler::new().top_k(50).top_p(0.9);
+    let uniforms = zeros(&flat.dims()[..1], F32)?;
+    check("sampler", 0, &|| {
+        sampler.compute(&flat, &uniforms).map(drop)
+    });
     check("log_probs", 0, &|| {
         LogProbs::new().top_k(5).compute(&flat).map(drop)
     });

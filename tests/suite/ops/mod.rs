@@ -9,6 +9,7 @@ mod linear;
 mod log_probs;
 mod moments;
 mod norm;
+mod sampler;
 mod softmax;
 mod whole_rows;
 
@@ -19,6 +20,7 @@ pub use linear::LinearCase;
 pub use log_probs::LogProbsCase;
 pub use moments::MomentsCase;
 pub use norm::{Activation, NormCase, NormKind};
+pub use sampler::{PerRow, SamplerCase};
 pub use softmax::SoftmaxCase;
 pub use whole_rows::{LogSumExpCase, SoftmaxAllCase};
 
@@ -62,6 +64,7 @@ pub fn every_op(draw: &mut Draw, rows: usize, width: usize, dtype: DType) -> Vec
             upstream: None,
             ..NormCase::new(draw, NormKind::Rms, &dims, 1, dtype)
         }),
+        Box::new(SamplerCase::with_every_option(draw, rows, width, dtype)),
     ]
 }
 

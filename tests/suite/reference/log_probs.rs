@@ -14,7 +14,8 @@ pub struct LogProbs {
 
 /// A bad token id or temperature gives NaN, as on a GPU.
 pub fn log_probs(case: &LogProbsCase) -> LogProbs {
-    let (rows, classes) = (case.logits.dims()[0], case.logits.dims()[1]);
+    let (rows, classes) = case.rows_and_classes();
+    let rows = rows.iter().product();
     let mut out = LogProbs::default();
     for r in 0..rows {
         let x = &case.logits.array.values[r * classes..][..classes];

@@ -6,6 +6,7 @@ pub mod linear;
 pub mod log_probs;
 pub mod moments;
 pub mod norm;
+pub mod sampler;
 pub mod softmax;
 
 use crate::harness::{INF, NAN};
