@@ -33,12 +33,12 @@ PEERS = {
 }
 MOST_WORKERS = 16
 # These compare the crate with itself.
-NO_PEERS = ("patterns", "scaling")
+NO_PEERS = ("patterns", "awkward-sampling", "scaling")
 # On a GPU the peers would compile for an hour on these; `thin` stands in for them.
 LONG_SWEEPS = ("sweep", "offsets", "rows", "inner")
 COMPILING_SHARE_OF_TIME = 0.6
 # A peer that takes longer over one case counts as hung.
-SECONDS_TO_COMPILE = 90.0
+SECONDS_TO_COMPILE = 300.0
 SECONDS_TO_MEASURE = 30.0
 
 # Saves the result of a peer on a case.

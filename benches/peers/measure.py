@@ -10,7 +10,7 @@ import torch
 from figures import Case, Result
 from torch import Tensor
 
-from peers import norms, work
+from peers import norms, sampling, work
 
 BATCHES = 5
 SLOW_MICROS = 500e3
@@ -71,7 +71,11 @@ class Bench:
         if self.device == "cuda":
             peak = torch.cuda.max_memory_allocated() - before
             result["mib"] = round(peak / 2**20, 2)
-        if wrong := check(case, outputs, expected):
+        if sampling.kind(case):
+            wrong = sampling.check(case, inputs[0][0], outputs[0])
+        else:
+            wrong = check(case, outputs, expected)
+        if wrong:
             result["wrong"] = wrong
         del outputs, expected
 

@@ -10,7 +10,7 @@ from figures import Case
 from torch import Tensor
 from torch.nn import functional
 
-from peers import norms
+from peers import norms, sampling
 
 # The options of benches/speed/case.rs, and the inputs of benches/speed/inputs.rs.
 SCALE = 0.125
@@ -168,6 +168,8 @@ def with_gradients(case: Case, call: Call | None) -> Call | None:
 
 
 def pytorch(case: Case) -> Call | None:
+    if sampling.kind(case):
+        return sampling.pytorch(case)
     return with_gradients(case, forward(case))
 
 
@@ -244,10 +246,14 @@ def quack(case: Case) -> Call | None:
     return calls.get(case.op)
 
 
+def flashinfer(case: Case) -> Call | None:
+    return (sampling if sampling.kind(case) else norms).flashinfer(case)
+
+
 PEERS: dict[str, Callable[[Case], Call | None]] = {
     "PyTorch": pytorch,
     "torch.compile": compiled,
     "Liger": liger,
     "quack": quack,
-    "FlashInfer": norms.flashinfer,
+    "FlashInfer": flashinfer,
 }

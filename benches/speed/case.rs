@@ -1,8 +1,10 @@
 //! One thing to time, its name, and the fewest bytes that it must move.
 
 use crate::norm::{GROUPS, Norm};
+use crate::sample::{FILTERS, Filter};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
+use std::sync::LazyLock;
 use std::{fmt, str::FromStr};
 
 // The options of the cases. `benches/peers/work.py` gives the peers the same.
@@ -35,6 +37,7 @@ pub enum Op {
     Smoothed,
     Moments,
     LogProbs(Logits),
+    Sample(Filter, Logits),
     /// `loss_and_grads`, on a shape of tokens, width and classes.
     Linear,
     /// The same through `backward()`.
@@ -44,7 +47,7 @@ pub enum Op {
     NormBackward(Norm),
 }
 
-/// Random rows, and those on which a search for the top k could be slow.
+/// Random rows, and those on which a search for the best tokens could be slow.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Logits {
     Random,
@@ -53,9 +56,21 @@ pub enum Logits {
     /// Rising, so that each logit beats all before it.
     Sorted,
     Tied,
+    /// A hundredth of the usual spread, and five times it.
+    Flat,
+    Peaked,
 }
 
-const NAMES: [(Op, &str); 25] = [
+const PATTERNS: [(Logits, &str); 6] = [
+    (Logits::Random, ""),
+    (Logits::Banned, "-banned"),
+    (Logits::Sorted, "-sorted"),
+    (Logits::Tied, "-tied"),
+    (Logits::Flat, "-flat"),
+    (Logits::Peaked, "-peaked"),
+];
+
+const PLAIN_NAMES: [(Op, &str); 21] = [
     (Op::Softmax, "softmax"),
     (Op::Backward, "backward"),
     (Op::Causal, "causal"),
@@ -66,10 +81,6 @@ const NAMES: [(Op, &str); 25] = [
     (Op::LossGrad, "loss-grad"),
     (Op::Smoothed, "smoothed"),
     (Op::Moments, "moments"),
-    (Op::LogProbs(Logits::Random), "logprobs"),
-    (Op::LogProbs(Logits::Banned), "logprobs-banned"),
-    (Op::LogProbs(Logits::Sorted), "logprobs-sorted"),
-    (Op::LogProbs(Logits::Tied), "logprobs-tied"),
     (Op::Linear, "linear"),
     (Op::LinearBackward, "linear-backward"),
     (Op::Norm(Norm::Rms), "rms"),
@@ -83,10 +94,24 @@ const NAMES: [(Op, &str); 25] = [
     (Op::NormBackward(Norm::Batch), "batch-backward"),
 ];
 
+static NAMES: LazyLock<Vec<(Op, String)>> = LazyLock::new(|| {
+    let mut names = Vec::from(PLAIN_NAMES.map(|(op, name)| (op, name.to_string())));
+    for (logits, pattern) in PATTERNS {
+        names.push((Op::LogProbs(logits), format!("logprobs{pattern}")));
+        names.extend(FILTERS.map(|(filter, name)| {
+            (
+                Op::Sample(filter, logits),
+                format!("sample-{name}{pattern}"),
+            )
+        }));
+    }
+    names
+});
+
 impl Op {
     pub fn name(self) -> &'static str {
         let entry = NAMES.iter().find(|(op, _)| *op == self);
-        entry.expect("every op has a name").1
+        &entry.expect("every op has a name").1
     }
 
     pub fn is_attention(self) -> bool {
@@ -183,7 +208,7 @@ impl Case {
             }
             Op::Padded => (read + mask() * size, all),
             Op::Masked => (read + mask(), all),
-            Op::Loss | Op::Smoothed | Op::LogProbs(_) => (read + one_a_row, 0),
+            Op::Loss | Op::Smoothed | Op::LogProbs(_) | Op::Sample(..) => (read + one_a_row, 0),
             Op::LossGrad => (read + one_a_row, all),
             Op::Moments => (read, 2 * one_a_row),
             Op::Linear | Op::LinearBackward => return None,
@@ -214,6 +239,7 @@ impl Case {
                 last && rank == 2 && self.width() >= TOP_K,
                 "rows x classes, with enough classes for the top k",
             ),
+            Op::Sample(..) => (last && rank == 2, "rows x classes"),
             Op::Norm(Norm::Group) | Op::NormBackward(Norm::Group) => (
                 matches!(self.dims[..], [dim] if dim > 0) && self.width().is_multiple_of(GROUPS),
                 "one dim after the first, with a multiple of 32 channels",
@@ -242,8 +268,9 @@ impl FromStr for Case {
             let [op, dtype, rest] = text.split(':').collect::<Vec<_>>()[..] else {
                 bail!("a case is written op:dtype:shape[@dims][+offset]");
             };
-            let Some(&(op, _)) = NAMES.iter().find(|(_, name)| *name == op) else {
-                bail!("the ops are {}", NAMES.map(|(_, name)| name).join(", "));
+            let Some(&(op, _)) = NAMES.iter().find(|(_, name)| name == op) else {
+                let names: Vec<_> = NAMES.iter().map(|(_, name)| name.as_str()).collect();
+                bail!("the ops are {}", names.join(", "));
             };
             let (rest, offset) = rest.split_once('+').unwrap_or((rest, "0"));
             let last = rest.matches('x').count().to_string();

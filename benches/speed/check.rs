@@ -20,6 +20,8 @@ pub struct Probe {
     expected: Vec<f64>,
     /// Added to the norm of `expected`, where cancellation may leave that near 0.
     slack: f64,
+    /// The error that is allowed whatever the dtype.
+    leeway: f64,
     /// The coarsest type on the way to the output, if that is not the output's own.
     rounded_to: Option<DType>,
 }
@@ -33,6 +35,7 @@ impl Probe {
             starts: vec![],
             expected,
             slack,
+            leeway: 0.0,
             rounded_to: None,
         }
     }
@@ -48,6 +51,14 @@ impl Probe {
 
     fn value(output: usize, row: usize, expected: f64, slack: f64) -> Self {
         Self::row(output, &[], row, vec![expected], slack)
+    }
+
+    pub fn between(output: usize, row: usize, low: f64, high: f64) -> Self {
+        let leeway = (high - low) / 2.0;
+        Self {
+            leeway,
+            ..Self::value(output, row, low + leeway, 0.0)
+        }
     }
 
     pub fn check(&self, outputs: &[Tensor]) -> Result<()> {
@@ -71,7 +82,7 @@ impl Probe {
         let finite = self.expected.par_iter().copied().filter(|x| x.is_finite());
         let size = norm(finite) + self.slack;
         ensure!(
-            error <= tolerance * size + underflow * (got.len() as f64).sqrt(),
+            error <= self.leeway + tolerance * size + underflow * (got.len() as f64).sqrt(),
             "output {}, row {}: relative error {:.1e}",
             self.output,
             self.row,
@@ -85,6 +96,7 @@ impl Probe {
 pub fn probes(case: &Case, inputs: &Inputs) -> Result<Vec<Probe>> {
     match case.op {
         Op::Linear | Op::LinearBackward => return linear_probes(inputs),
+        Op::Sample(filter, _) => return crate::sample::probes(filter, case, inputs),
         Op::Norm(kind) => return Ok(vec![crate::norm::probe(kind, false, case, inputs)?]),
         Op::NormBackward(kind) => return Ok(vec![crate::norm::probe(kind, true, case, inputs)?]),
         _ => {}
@@ -123,7 +135,7 @@ pub fn probes(case: &Case, inputs: &Inputs) -> Result<Vec<Probe>> {
     Ok(probes)
 }
 
-fn sample(rows: usize) -> Vec<usize> {
+pub fn sample(rows: usize) -> Vec<usize> {
     let mut sample = vec![0, rows * 3 / 7, rows - 1];
     sample.dedup();
     sample

@@ -4,12 +4,14 @@ use crate::case::Case;
 use anyhow::{Result, bail};
 use candle_core::DType::{self, BF16, F16, F32};
 
-pub const NAMES: [&str; 15] = [
+pub const NAMES: [&str; 17] = [
     "table",
     "backward",
     "options",
     "logprobs",
     "patterns",
+    "sampling",
+    "awkward-sampling",
     "small",
     "linear",
     "scaling",
@@ -49,6 +51,11 @@ const GPU_LOG_PROBS: &str = "
     logprobs:bf16:1x151936  logprobs:bf16:32x151936  logprobs:bf16:256x151936
     logprobs:bf16:4096x128256";
 const CPU_LOG_PROBS: &str = "logprobs:bf16:1x151936  logprobs:bf16:32x151936";
+
+const USUAL_SAMPLING: &str = "greedy temperature min-p top-p top-k-top-p";
+const AWKWARD_SAMPLING: &str = "
+    mixed large-k large-p top-p-flat top-p-peaked top-p-tied top-p-sorted top-p-banned
+    top-k-top-p-flat top-k-top-p-peaked top-k-top-p-tied top-k-top-p-sorted";
 
 const SMALL: &str = "
     softmax:f32:1x16  softmax:f32:32x128  softmax:bf16:32x1024  softmax:f32:1x32000
@@ -150,6 +157,8 @@ impl Group {
             "options" => table(GPU_OPTIONS, CPU_OPTIONS),
             "logprobs" => table(GPU_LOG_PROBS, CPU_LOG_PROBS),
             "patterns" => Self::table(name, &patterns(if gpu { &[1, 256] } else { &[1] })),
+            "sampling" => Self::table(name, &sampling(gpu, USUAL_SAMPLING)),
+            "awkward-sampling" => Self::table(name, &sampling(gpu, AWKWARD_SAMPLING)),
             "small" => Self::table(name, SMALL),
             "norms" => table(GPU_NORMS, CPU_NORMS),
             "small-norms" => Self::table(name, SMALL_NORMS),
@@ -173,7 +182,7 @@ impl Group {
             _ => bail!("no group {name}: there are {}", NAMES.join(", ")),
         }?;
         group.with_candle = match name {
-            "scaling" | "inner" => false,
+            "awkward-sampling" | "scaling" | "inner" => false,
             "sweep" | "offsets" | "rows" => !gpu,
             _ => true,
         };
@@ -231,6 +240,16 @@ fn patterns(rows: &[usize]) -> String {
     for rows in rows {
         for pattern in ["", "-banned", "-sorted", "-tied"] {
             cases += &format!("logprobs{pattern}:bf16:{rows}x{VOCABULARY} ");
+        }
+    }
+    cases
+}
+
+fn sampling(gpu: bool, names: &str) -> String {
+    let mut cases = String::new();
+    for rows in if gpu { &[1, 32, 256][..] } else { &[1, 32] } {
+        for name in names.split_whitespace() {
+            cases += &format!("sample-{name}:bf16:{rows}x{VOCABULARY} ");
         }
     }
     cases

@@ -60,6 +60,11 @@ impl Buffers {
                 let tokens = self.class_ids(case.width(), case.row_shape())?;
                 (patterned(random, logits)?, vec![], Some(tokens))
             }
+            Op::Sample(_, logits) => (
+                patterned(self.views(case, &case.shape, false)?, logits)?,
+                vec![],
+                None,
+            ),
             Op::Loss | Op::LossGrad | Op::Smoothed => {
                 let targets = self.class_ids(case.width(), case.row_shape())?;
                 (self.views(case, &case.shape, false)?, vec![], Some(targets))
@@ -112,6 +117,8 @@ fn patterned(random: Vec<Tensor>, logits: Logits) -> Result<Vec<Tensor>> {
         Logits::Banned => (1.0, |class, _| f32::from(class % 97 == 0).ln()),
         Logits::Sorted => (0.0, |class, width| 24.0 * class as f32 / width as f32),
         Logits::Tied => (0.0, |_, _| 1.0),
+        Logits::Flat => (0.01, |_, _| 0.0),
+        Logits::Peaked => (5.0, |_, _| 0.0),
     };
     let row = (0..width).map(|class| added(class, width));
     let row = Tensor::from_iter(row, first.device())?.to_dtype(first.dtype())?;

@@ -13,6 +13,7 @@ mod machine;
 mod norm;
 mod report;
 mod runner;
+mod sample;
 mod timing;
 mod work;
 
@@ -35,6 +36,8 @@ groups  table      the main cases (the default)
         options    masks, a window, a cap, smoothing and weights
         logprobs   what a server reports for each token
         patterns   the same on rows that are mostly banned, sorted, or all ties
+        sampling   a token for each row, with the usual filters; see --graph
+        awkward-sampling  the same with awkward logits, extreme filters, or every option
         small      tensors so small that only the cost of a call counts
         norms      layer, RMS, group and batch norm, forward and backward
         small-norms  the same where only latency counts; see --graph

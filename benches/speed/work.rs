@@ -2,7 +2,7 @@
 
 use crate::case::{Case, Op, SCALE, SMOOTHING, SOFTCAP, TEMPERATURE, TOP_K};
 use crate::inputs::{Inputs, additive_mask, class_weights, keep_mask};
-use crate::norm;
+use crate::{norm, sample};
 use anyhow::{Context, Result};
 use candle_core::{CustomOp1, DType, Device, Tensor, Var};
 use candle_fused::{CrossEntropy, LinearCrossEntropy, LogProbs, Moments, Softmax};
@@ -82,6 +82,7 @@ pub fn ours<'a>(case: &Case, inputs: &'a Inputs) -> Result<Call<'a>> {
                 Ok(<[_; 3]>::from(outputs).into())
             })
         }
+        Op::Sample(filter, _) => sample::ours(filter, case, inputs)?,
         Op::Norm(kind) => norm::forward(kind, case, inputs)?,
         Op::NormBackward(kind) => norm::backward(kind, case, inputs)?,
         Op::LinearBackward => through_backward(inputs, |vars, targets| {
@@ -137,6 +138,7 @@ pub fn candles<'a>(case: &'a Case, inputs: &'a Inputs) -> Result<Option<Call<'a>
             let logits = vars[0].matmul(&vars[1].t()?)?;
             loss::cross_entropy(&logits.to_dtype(DType::F32)?, targets)
         })?,
+        Op::Sample(filter, _) => return Ok(sample::candles(filter, case, inputs)),
         Op::Norm(kind) => return norm::candles(kind, case, inputs),
         _ => return Ok(None),
     }))
