@@ -1,18 +1,19 @@
-//! Continues a prompt, and reports each token's log-probability and alternatives with `LogProbs`.
+//! Continues a prompt with `Sampler`, and reports each token's log-probability and alternatives with `LogProbs`.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{D, Device, IndexOp, Tensor};
-use candle_fused::{CrossEntropy, LogProbs, Reduction};
+use candle_core::{Device, IndexOp, Tensor};
+use candle_fused::{CrossEntropy, LogProbs, Reduction, Sampler};
 use candle_fused_examples::checkpoint::Checkpoint;
 use candle_fused_examples::cli::{self, ModelArgs};
 use candle_fused_examples::model::{Cache, Model};
 use candle_fused_examples::ops::Ops;
 use candle_fused_examples::vocabulary::Vocabulary;
 use clap::Parser;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 use serde::Serialize;
 
 /// How far `--check` lets a log-probability from the cache lie from that of one pass.
@@ -29,7 +30,7 @@ pub struct Args {
         allow_hyphen_values = true
     )]
     prompt: String,
-    /// How many of the likeliest tokens to list at each step, up to 128
+    /// How many of the likeliest tokens to list at each step, up to 1024
     #[arg(long, value_name = "K", default_value_t = 5)]
     top_logprobs: usize,
     /// The most tokens to generate
@@ -38,6 +39,36 @@ pub struct Args {
     /// Sample at this temperature; 0 always takes the likeliest token
     #[arg(long, default_value_t = 0., allow_negative_numbers = true)]
     temperature: f64,
+    /// Sample from only this many of the likeliest tokens; 0 is off
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    top_k: usize,
+    /// Sample from only the likeliest tokens that add up to this probability
+    #[arg(
+        long,
+        value_name = "P",
+        default_value_t = 1.,
+        allow_negative_numbers = true
+    )]
+    top_p: f64,
+    /// Sample from only the tokens with at least this share of the largest probability
+    #[arg(
+        long,
+        value_name = "P",
+        default_value_t = 0.,
+        allow_negative_numbers = true
+    )]
+    min_p: f64,
+    /// Weaken the logit of each token in the text so far by this factor; 1 is off
+    #[arg(
+        long,
+        value_name = "R",
+        default_value_t = 1.,
+        allow_negative_numbers = true
+    )]
+    repeat_penalty: f64,
+    /// Draw the same random numbers in each run
+    #[arg(long)]
+    seed: Option<u64>,
     /// Print JSON in the shape of the `logprobs` field of an OpenAI chat completion
     #[arg(long)]
     json: bool,
@@ -83,14 +114,14 @@ pub fn run(args: &Args, out: &mut dyn Write) -> Result<()> {
         temperature.is_finite() && temperature >= 0.,
         "--temperature takes a finite number from 0 up, not {temperature}"
     );
-    ensure!(top <= 128, "--top-logprobs takes 0 to 128, not {top}");
+    ensure!(top <= 1024, "--top-logprobs takes 0 to 1024, not {top}");
     ensure!(most > 0, "--max-tokens takes 1 or more, not 0");
+    let sampler = args.sampler()?;
+    let mut rng = args
+        .seed
+        .map_or_else(StdRng::from_os_rng, StdRng::seed_from_u64);
 
     let device = args.model.device()?;
-    if !device.is_cpu() {
-        // Candle seeds a GPU's generator with a constant, so every run would draw the same sample.
-        device.set_seed(RandomState::new().hash_one(()))?;
-    }
     let checkpoint = Checkpoint::open(&args.model.model)?;
     let (config, vocabulary) = (&checkpoint.config, &checkpoint.vocabulary);
     let mut ids = vocabulary.encode([Ok(args.prompt.clone())])?;
@@ -112,7 +143,9 @@ pub fn run(args: &Args, out: &mut dyn Write) -> Result<()> {
     }
     while steps.len() < most {
         let logits = next_logits(&model, &unseen, &mut cache)?;
-        unseen = sample(&logits, temperature)?;
+        let uniform = Tensor::new(&[rng.random::<f32>()], &device)?;
+        let so_far = Tensor::new(ids.as_slice(), &device)?;
+        unseen = logits.apply_op2(&uniform, sampler.clone().generated(&so_far))?;
         let step = Step::new(&op, &logits, &unseen, vocabulary)?;
         if !args.json {
             writeln!(out, "{}", step.table_row())?;
@@ -147,20 +180,36 @@ fn next_logits(model: &Model, unseen: &Tensor, cache: &mut Cache) -> Result<Tens
     Ok(last.apply(&model.head)?)
 }
 
-/// Draws a token on the device: the largest logit after Gumbel noise is a sample of the softmax.
-fn sample(logits: &Tensor, temperature: f64) -> candle_core::Result<Tensor> {
-    if temperature == 0. {
-        return logits.argmax(D::Minus1);
+impl Args {
+    /// It checks the flags here, so that a bad one is reported before the model loads.
+    fn sampler(&self) -> Result<Sampler> {
+        let (top_p, min_p, penalty) = (self.top_p, self.min_p, self.repeat_penalty);
+        ensure!(
+            top_p > 0. && top_p <= 1.,
+            "--top-p takes a number above 0 and up to 1, not {top_p}"
+        );
+        ensure!(
+            (0. ..=1.).contains(&min_p),
+            "--min-p takes 0 to 1, not {min_p}"
+        );
+        ensure!(
+            penalty.is_finite() && penalty > 0.,
+            "--repeat-penalty takes a finite number above 0, not {penalty}"
+        );
+        let sampler = Sampler::new()
+            .repetition_penalty(penalty)
+            .temperature(self.temperature);
+        Ok(sampler.top_k(self.top_k).top_p(top_p).min_p(min_p))
     }
-    // Short of 0 and 1, where the noise would be infinite.
-    let uniform = logits.rand_like(1e-7, 1. - 2e-7)?;
-    let noise = uniform.log()?.neg()?.log()?.neg()?;
-    (logits + (noise * temperature)?)?.argmax(D::Minus1)
 }
 
 impl Step {
     /// Only the figures in the report leave the device, never the logits.
     fn new(op: &LogProbs, logits: &Tensor, id: &Tensor, vocabulary: &Vocabulary) -> Result<Self> {
+        ensure!(
+            id.to_vec1::<u32>()? != [u32::MAX],
+            "the model's weights give logits of NaN or infinity"
+        );
         let output = op.clone().tokens(id).compute(logits)?;
         let tokens = |ids: Option<Tensor>, logprobs: Option<Tensor>| -> Result<Vec<Token>> {
             let (ids, logprobs) = ids.zip(logprobs).context("LogProbs left out a result")?;
@@ -189,7 +238,6 @@ impl Step {
 
 impl Token {
     fn new(id: u32, logprob: f32, vocabulary: &Vocabulary) -> Result<Self> {
-        ensure!(!logprob.is_nan(), "the model's weights give logits of NaN");
         let bytes = vocabulary.bytes(id)?;
         // A token that is part of a character is shown as its bytes.
         let token = match str::from_utf8(&bytes) {

@@ -142,7 +142,10 @@ fn a_bad_argument_is_named() -> Result<()> {
         ("perplexity --context 1", "nothing to predict"),
         ("generate --prompt=", "the prompt is empty"),
         ("generate --prompt a --max-tokens 64", "more than the 64"),
-        ("generate --top-logprobs 129", "--top-logprobs"),
+        ("generate --top-logprobs 1025", "--top-logprobs"),
+        ("generate --top-p 0", "--top-p"),
+        ("generate --min-p -0.1", "--min-p"),
+        ("generate --repeat-penalty 0", "--repeat-penalty"),
         ("generate --temperature -1", "--temperature"),
         ("finetune --steps 0", "--steps"),
         ("finetune --learning-rate NaN", "--learning-rate"),
@@ -206,6 +209,33 @@ fn generated_text_scores_the_same_in_one_pass() -> Result<()> {
         let args: Vec<_> = line.split(' ').chain(["--top-logprobs", "0"]).collect();
         assert_eq!(generated(&model, &args)?.len(), most);
     }
+    Ok(())
+}
+
+#[test]
+fn generate_follows_its_seed_and_its_filters() -> Result<()> {
+    let model = Fixture::new()?;
+    let tokens = |flags: &str| -> Result<Vec<Value>> {
+        let args = format!("--max-tokens 24 {flags}");
+        let steps = generated(&model, &args.split_whitespace().collect::<Vec<_>>())?;
+        Ok(steps.iter().map(|step| step["bytes"].clone()).collect())
+    };
+    let (greedy, sampled) = (tokens("")?, tokens("--temperature 5 --seed 1")?);
+    assert_ne!(sampled, greedy);
+    assert_eq!(sampled, tokens("--temperature 5 --seed 1")?);
+    assert_ne!(sampled, tokens("--temperature 5 --seed 2")?);
+    for filter in ["--top-k 1", "--top-p 1e-6", "--min-p 1"] {
+        assert_eq!(
+            tokens(&format!("--temperature 5 {filter}"))?,
+            greedy,
+            "{filter}"
+        );
+    }
+    // A penalty below 1 rewards a token that is in the text already.
+    assert_ne!(
+        tokens("--repeat-penalty 0.001")?,
+        tokens("--repeat-penalty 1000")?
+    );
     Ok(())
 }
 
