@@ -1,4 +1,4 @@
-//! Fine-tunes a GPT-NeoX model, with gradients through the fused softmax, moments and linear loss.
+//! Fine-tunes a GPT-NeoX model, with gradients through the fused softmax, norm and linear loss.
 
 use std::collections::HashMap;
 use std::fs;

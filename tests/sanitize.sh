@@ -21,6 +21,8 @@ logs=${LOGS:-$(mktemp -d)}
 mkdir -p "$logs"
 export CANDLE_FUSED_SMALL=${CANDLE_FUSED_SMALL:-1}
 
+# initcheck misses some of cuBLAS's stores, and sees it load padding. So the suite fills each product's result
+# and workspace with NaN first, and a value that was never written still fails.
 sanitize() {
   local tool=$1 log=$logs/$1.log verdict=clean started=$SECONDS
   # Some tests provoke a failed CUDA call, and any other such call fails its test. A sanitizer's own

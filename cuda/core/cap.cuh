@@ -2,7 +2,7 @@
 // src/job/scaling.rs chooses between the two forms. The hardware's tanh is far too inaccurate for either.
 #pragma once
 
-#include "math.cuh"
+#include "op.cuh"
 
 namespace fused {
 
@@ -14,6 +14,9 @@ template <class Acc> FUSED_INLINE Acc tanh_slope(Acc decay) {
 
 // One exponential, with an error proportional to the cap.
 template <class Acc> struct CheapCap {
+    // Adding x times the smallest float propagates ±inf, and barely changes a finite result.
+    static constexpr Acc TINY = 0x1p-149f;
+
     const Cap<Acc>& cap;
 
     FUSED_INLINE Acc rate() const { return std::is_same_v<Acc, f64> ? cap.rate * Acc(0.6931471805599453) : cap.rate; }
@@ -28,8 +31,15 @@ template <class Acc> struct CheapCap {
     // The value in fewer instructions, with twice the error.
     FUSED_INLINE Acc approx_value(Acc x) const {
         const Acc value = fma(-2 * cap.limit, reciprocal(1 + fast_exp(x * rate())), cap.limit);
-        // Adding x times the smallest float propagates ±inf, and barely changes a finite result.
-        return fma(x, Acc(0x1p-149f), value);
+        return fma(x, TINY, value);
+    }
+
+    // 1 + |tanh| of element `i` of a pack. Four elements share a reciprocal, which the GPU has few units for, and so a
+    // NaN spoils its neighbours.
+    template <class Packed> FUSED_INLINE Acc one_plus_tanh(const Packed& x, int i) const {
+        const auto divisor = [&](int j) { return 1 + decay(x[j]); };
+        const auto pair = [&](int j) { return divisor(j & ~1) * divisor(j | 1); };
+        return 2 * reciprocal(pair(i & ~2) * pair(i | 2)) * pair(i ^ 2) * divisor(i ^ 1);
     }
 };
 
@@ -47,9 +57,12 @@ template <class Acc> struct PreciseCap {
     }
 };
 
-// Calls `use` with the form that applies, which hoists the branch out of the loop over elements.
-template <class Acc, class F> FUSED_INLINE auto with_cap(const Cap<Acc>& cap, F use) {
-    if (!cap.cheap) return use(PreciseCap<Acc>{cap});
+// Calls `use` with the form that applies, which hoists the branch out of the loop over elements. Only the kernel with
+// all options has the precise one.
+template <OptionSet With, class Acc, class F> FUSED_INLINE auto with_cap(const Cap<Acc>& cap, F use) {
+    if constexpr (With == WITH_ALL) {
+        if (!cap.cheap) return use(PreciseCap<Acc>{cap});
+    }
     return use(CheapCap<Acc>{cap});
 }
 

@@ -44,9 +44,16 @@ template <class T, class Map> struct Fragment {
         }
     }
 
+    // Puts −inf wherever a flag is not `kept`.
+    FUSED_INLINE void drop(const Fragment<u8, Map>& flags, bool kept) {
+        const Packed dropped = Packed::of([](int) { return -inf<f32>; });
+        FUSED_UNROLL
+        for (int u = 0; u < Map::U; ++u) packs[u].blend(flags.packs[u], kept, dropped);
+    }
+
     // Puts 0 wherever `scores` has −inf.
-    FUSED_INLINE void clear_dropped(const Fragment& scores) {
-        if constexpr (USES_HALF2) {
+    template <class Score> FUSED_INLINE void clear_dropped(const Fragment<Score, Map>& scores) {
+        if constexpr (USES_HALF2 && std::is_same_v<Score, T>) {
             FUSED_UNROLL
             for (int at = 0; at < Map::U * Packed::WORDS; ++at) {
                 const int u = at / Packed::WORDS, w = at % Packed::WORDS;
@@ -118,24 +125,6 @@ template <class T, class Map> struct Fragment {
             map.for_each([&](int u, int i) { count += Accumulator<T>(packs[u][i] > value); });
             return count;
         }
-    }
-
-    // An upper bound on the magnitudes, or NaN if any value is NaN. Absent packs must hold 0.
-    FUSED_INLINE Accumulator<T> abs_bound() const {
-        Accumulator<T> bound = 0;
-        if constexpr (USES_HALF2) {
-            Pair both = pair(0);
-            FUSED_UNROLL
-            for (const Packed& pack : packs) {
-                FUSED_UNROLL
-                for (u32 word : pack.words) both = __hmax2_nan(both, __habs2(pair(word)));
-            }
-            bound = Accumulator<T>(both.x) + Accumulator<T>(both.y);
-        } else {
-            FUSED_UNROLL
-            for (int at = 0; at < Map::U * Map::N; ++at) bound += fabs(packs[at / Map::N][at % Map::N]);
-        }
-        return bound;
     }
 
   private:

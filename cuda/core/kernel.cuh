@@ -3,17 +3,23 @@
 
 #include "row_pack.cuh"
 #include "short_walk.cuh"
+#include "tiny_walk.cuh"
 #include "walk.cuh"
 
 namespace fused {
 
-template <class Op> using WalkerOf = std::conditional_t<Op::Map::SHORT, ShortWalker<Op>, Walker<Op>>;
+template <class Op> struct WalkerFor {
+    using Type = std::conditional_t<Op::Map::SHORT, ShortWalker<Op>, Walker<Op>>;
+};
+template <class Op> struct WalkerFor<Tiny<Op>> {
+    using Type = TinyWalker<Op>;
+};
+template <class Op> using WalkerOf = typename WalkerFor<Op>::Type;
 
 // The host sizes shared memory and scratch from the kernel's description, so the op must match it.
 template <class Op, int StateValues, int InputBytes> constexpr bool matches_host() {
     static_assert(sizeof(typename Op::State) <= StateValues * sizeof(typename Op::Acc), "state_values is too small");
-    static_assert(!Op::FOLDS || !Op::STORES || sizeof(typename Op::Inputs) == InputBytes,
-                  "inputs or holds_acc is wrong");
+    static_assert(!Op::FOLDS || !Op::STORES || sizeof(typename Op::Inputs) == InputBytes, "held_bytes is wrong");
     return true;
 }
 

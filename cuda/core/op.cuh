@@ -13,8 +13,8 @@
 
 namespace fused {
 
-// Which of the options that have a per-element cost are compiled in.
-enum class OptionSet { None, Common, All };
+// Which of the options that have a per-element cost are compiled in: the `WITH_` bits of the kernel's description.
+using OptionSet = int;
 
 // The defaults of the optional parts of an op.
 struct OpDefaults {

@@ -64,23 +64,6 @@ template <class T, int N> struct Pack {
         return pack;
     }
 
-    // `on` where a flag is set, and `off` elsewhere.
-    static FUSED_INLINE Pack select(const Pack<u8, N>& flags, f32 on, f32 off) {
-        if constexpr (sizeof(T) != 2) {
-            return of([&](int i) { return flags[i] ? on : off; });
-        } else {
-            Pack pack = of([=](int) { return off; });
-            const u32 flip = pack.words[0] ^ of([=](int) { return on; }).words[0];
-            FUSED_UNROLL
-            for (int w = 0; w < WORDS; ++w) {
-                // Sets the sign bit of each byte that is not zero.
-                const u32 bytes = flags.words[w / 2], signs = ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes;
-                pack.words[w] ^= replicate_signs(signs, w) & flip;
-            }
-            return pack;
-        }
-    }
-
     FUSED_INLINE Bits bits(int i) const {
         if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
         else return Bits(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));
@@ -107,6 +90,21 @@ template <class T, int N> struct Pack {
                 const u32 set = replicate_signs((mask >> w / 2 * 4 & 15) * 0x10204080, w);
                 words[w] = (words[w] & set) | (other.words[w] & ~set);
             } else if (!(mask >> w * 4 / sizeof(T) & 1)) {
+                words[w] = other.words[w];
+            }
+        }
+    }
+
+    // Keeps the elements whose flag is `kept`, and takes the rest from `other`.
+    FUSED_INLINE void blend(const Pack<u8, N>& flags, bool kept, const Pack& other) {
+        FUSED_UNROLL
+        for (int w = 0; w < WORDS; ++w) {
+            if constexpr (sizeof(T) == 2 && N > 1) {
+                // Sets the sign bit of each byte that is not zero.
+                const u32 bytes = flags.words[w / 2], signs = ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f) | bytes;
+                const u32 set = replicate_signs(signs ^ (kept ? 0 : ~0u), w);
+                words[w] = (words[w] & set) | (other.words[w] & ~set);
+            } else if (flags[w * 4 / sizeof(T)] != kept) {
                 words[w] = other.words[w];
             }
         }

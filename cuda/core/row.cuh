@@ -62,35 +62,39 @@ FUSED_INLINE i64 read_id(const Operand& operand, i64 offset) {
 FUSED_INLINE bool is_ignored(const i64 (&ignored)[2], i64 id) { return id == ignored[0] || id == ignored[1]; }
 
 // A segment's coordinate in the dims of the stride table, which gives its offset in any slot.
+//
+// A short row has time for few instructions, so the usual job has a table of its own: three dims, in 32 bits.
 struct Coord {
-    // The index along the innermost dim, and the flat index over all the others.
-    u64 inner, outer;
+    // The indices along those dims, innermost first. Without that table, the two halves of the segment's number.
+    u32 inner, middle, outer = 0;
 
-    FUSED_INLINE Coord(const Geometry& geometry, u64 segment) : inner(segment), outer(0) {
-        if (geometry.rank == 1) return;
-        const u64 size = innermost(geometry)[0];
-        outer = segment / size;
-        inner = segment - outer * size;
+    FUSED_INLINE Coord(const Geometry& geometry, u64 segment) : inner(segment), middle(segment >> 32) {
+        const SmallTable& small = geometry.small_table;
+        if (!small.fits) return;
+        const auto divide = [&](u32 index, int dim) {
+            return u64(index) * small.multipliers[dim] >> small.shifts[dim];
+        };
+        middle = divide(inner, 0);
+        outer = divide(middle, 1);
+        inner -= middle * small.sizes[0];
+        middle -= outer * small.sizes[1];
     }
 
     // The result is garbage for an unbound slot.
     FUSED_INLINE i64 offset(const Geometry& geometry, int slot) const {
-        if (geometry.rank == 1) return inner * geometry.table[1 + slot];
-        const i64* entry = innermost(geometry);
-        i64 offset = inner * entry[1 + slot];
-        u64 rest = outer;
+        if (geometry.small_table.fits) {
+            const u32* const strides = geometry.small_table.strides + 3 * slot;
+            return u64(inner) * strides[0] + u64(middle) * strides[1] + u64(outer) * strides[2];
+        }
+        u64 rest = inner | u64(middle) << 32, offset = 0;
         FUSED_ROLLED
-        while ((entry -= geometry.entry_words) != geometry.table) {
+        for (u32 dim = geometry.rank - 1; dim > 0; --dim) {
+            const i64* const entry = geometry.table + dim * geometry.entry_words;
             const u64 quotient = rest / entry[0];
             offset += (rest - quotient * entry[0]) * entry[1 + slot];
             rest = quotient;
         }
         return offset + rest * geometry.table[1 + slot];
-    }
-
-  private:
-    static FUSED_INLINE const i64* innermost(const Geometry& geometry) {
-        return geometry.table + (geometry.rank - 1) * geometry.entry_words;
     }
 };
 
@@ -179,6 +183,10 @@ template <class T, class Map, bool AnyDtype> struct Output {
         } else {
             as().store(map, value);
         }
+    }
+
+    FUSED_INLINE void store_one(int col, Accumulator<T> value) const {
+        with_view([&](auto output) { output.template store_one<Map>(col, value); });
     }
 
     // Stores one value in the columns of `row` that lie outside `stored`.

@@ -64,6 +64,10 @@ FUSED_INLINE void load_unaligned_packs(Pack<T, N> (&packs)[Count], F address, G 
     FUSED_UNROLL
     for (int nth = 0; nth < Count; ++nth) {
         if (!wanted(nth)) continue;
+        if constexpr (sizeof(T) == 1) {
+            packs[nth] = Pack<T, N>::gather(global_ptr<T>(address(nth)), ~0u);
+            continue;
+        }
         const u32* from = global_ptr<u32>(address(nth) - odd);
         FUSED_UNROLL
         for (int w = 0; w < WORDS; ++w) packs[nth].words[w] = from[w];

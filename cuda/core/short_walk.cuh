@@ -33,7 +33,7 @@ template <class Op> struct ShortWalker {
           rows_per_warp(32 * geometry.threads_reciprocal >> 24),
           row_in_warp(thread % 32 * geometry.threads_reciprocal >> 24),
           rank(thread % 32 - row_in_warp * threads_per_row),
-          first_row(u64(blockIdx.x) * geometry.rows_per_block + thread / 32 * rows_per_warp) {}
+          first_row(u64(blockIdx.x * gridDim.y + blockIdx.y) * geometry.rows_per_block + thread / 32 * rows_per_warp) {}
 
     // The low bits of an input element's address, in elements.
     FUSED_INLINE u32 alignment(u32 offset) const { return u32(params[X].address) / BYTES + offset; }

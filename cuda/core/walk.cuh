@@ -137,6 +137,42 @@ template <class Op> struct Walker {
         op.output.fill_around(stored, row, group.rank, group.threads_per_row, op.fill_value());
     }
 
+    // In memory the partial states go row by row, also for a row pack, so that any variant can gather them.
+    struct Partial {
+        u32 words[(sizeof(State) / Op::ROWS + 3) / 4];
+    };
+
+    FUSED_INLINE void save(const State& state, u32 split) const {
+        if constexpr (Op::FOLDS) {
+            Partial partials[Op::ROWS];
+            memcpy(partials, &state, sizeof(State));
+            FUSED_UNROLL
+            for (int nth = 0; nth < Op::ROWS; ++nth) {
+                const u64 row = group.row * Op::ROWS + nth;
+                data<Partial>(params.partials_out)[row * gridDim.y * gridDim.z + split] = partials[nth];
+            }
+        }
+    }
+
+    FUSED_INLINE State gather(const Op& op) const {
+        const Partial* from[Op::ROWS];
+        FUSED_UNROLL
+        for (int nth = 0; nth < Op::ROWS; ++nth) {
+            const u64 row = group.row * Op::ROWS + nth;
+            from[nth] = data<Partial>(params.partials_in) +
+                        (geometry.subrows > 1 ? row / geometry.subrows : row) * geometry.partials;
+        }
+        State state = State::empty();
+        _Pragma("unroll 4")
+        for (u32 i = group.rank; i < geometry.partials; i += group.threads_per_row) {
+            Partial partials[Op::ROWS];
+            FUSED_UNROLL
+            for (int nth = 0; nth < Op::ROWS; ++nth) partials[nth] = from[nth][i];
+            state = op.merge(state, Pack<u8, 1>::bit_cast<State>(partials));
+        }
+        return state;
+    }
+
     FUSED_INLINE void run() const {
         const u64 first = Op::SEGMENTS ? blockIdx.z * geometry.split_segments : 0;
         const u64 last = Op::SEGMENTS ? min(first + geometry.split_segments, geometry.segments) - 1 : 0;
@@ -170,10 +206,7 @@ template <class Op> struct Walker {
                 if (!retain) retained = 0;
             } else if (geometry.phases.gather) {
                 if (RESOLVES_LATE) op.resolve_range();
-                const State* partials = data<State>(params.partials_in) + group.row * geometry.partials;
-                _Pragma("unroll 4")
-                for (u32 i = group.rank; i < geometry.partials; i += group.threads_per_row)
-                    state = op.merge(state, partials[i]);
+                state = gather(op);
             }
             const auto merge = [&](const State& a, const State& b) { return op.merge(a, b); };
             state = group.all_reduce(state, geometry.phases.cluster, merge);
@@ -182,7 +215,7 @@ template <class Op> struct Walker {
         const bool is_leader = group.in_bounds && group.rank == 0;
         const u32 split = blockIdx.z * gridDim.y + blockIdx.y;
         if (geometry.phases.save) {
-            if (is_leader) data<State>(params.partials_out)[group.row * gridDim.y * gridDim.z + split] = state;
+            if (is_leader) save(state, split);
             return;
         }
         const auto result = op.finalize(state);

@@ -5,6 +5,7 @@
 namespace fused {
 namespace DType { enum { NONE, F32, F16, BF16, F64, U8, U32, I32, I64 }; }
 enum { X = 0, OUT = 1 };
+enum { WITH_NONE = 0, WITH_ALL = 255 };
 struct alignas(8) Operand {
     u64 address;
     i64 step;
@@ -20,6 +21,13 @@ struct alignas(8) Phases {
     u32 prefetch;
     u32 sum_rows;
 };
+struct alignas(8) SmallTable {
+    u32 fits;
+    u32 sizes[2];
+    u32 multipliers[2];
+    u32 shifts[2];
+    u32 strides[30];
+};
 struct alignas(8) Geometry {
     u64 rows;
     u64 segments;
@@ -28,6 +36,7 @@ struct alignas(8) Geometry {
     i64 split_cols;
     Phases phases;
     u32 partials;
+    u32 subrows;
     u32 threads_per_row;
     u32 threads_log2;
     u32 threads_reciprocal;
@@ -39,6 +48,7 @@ struct alignas(8) Geometry {
     u32 rank;
     u32 entry_words;
     i64 table[144];
+    SmallTable small_table;
 };
 template <class Acc> struct alignas(8) Cap {
     u32 cheap;

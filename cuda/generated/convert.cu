@@ -5,5 +5,10 @@
 using namespace fused;
 using namespace fused::convert;
 
-FUSED_WALK(convert_f32_strided, 256, 1, 32, Convert<f32, Strided<f32, 8>, OptionSet::None>)
-FUSED_WALK(convert_f64_strided, 256, 1, 64, Convert<f64, Strided<f64, 8>, OptionSet::None>)
+FUSED_WALK(convert_f32_vectorized, 256, 1, 64, Convert<f32, Vectorized<f32, 4>, WITH_NONE>)
+FUSED_WALK(convert_f16_vectorized, 256, 1, 64, Convert<f16, Vectorized<f16, 4>, WITH_NONE>)
+FUSED_WALK(convert_bf16_vectorized, 256, 1, 64, Convert<bf16, Vectorized<bf16, 4>, WITH_NONE>)
+FUSED_WALK(convert_f32_strided, 256, 1, 32, Convert<f32, Strided<f32, 8>, WITH_NONE>)
+FUSED_WALK(convert_f16_strided, 256, 1, 32, Convert<f16, Strided<f16, 8>, WITH_NONE>)
+FUSED_WALK(convert_bf16_strided, 256, 1, 32, Convert<bf16, Strided<bf16, 8>, WITH_NONE>)
+FUSED_WALK(convert_f64_strided, 256, 1, 64, Convert<f64, Strided<f64, 8>, WITH_NONE>)

@@ -4,10 +4,11 @@
 
 namespace fused::convert {
 enum { TARGETS = 2, FACTOR = 3 };
-struct alignas(8) Options {
+template <class Acc> struct alignas(8) Options {
     u32 accumulate;
+    Acc scale;
     i64 ignored[2];
 };
-template <class Acc> using Params = ParamsOf<4, Options>;
-static_assert(sizeof(Params<f32>) == 1488 && sizeof(Params<f64>) == 1488);
+template <class Acc> using Params = ParamsOf<4, Options<Acc>>;
+static_assert(sizeof(Params<f32>) == 1640 && sizeof(Params<f64>) == 1648);
 }  // namespace fused::convert

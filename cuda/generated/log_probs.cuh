@@ -7,7 +7,7 @@ enum {
     TOKENS = 2, TEMPERATURES = 3, LOG_SUM_EXP = 4, ENTROPY = 5, TOKEN_LOGPROBS = 6,
     TOKEN_RANKS = 7, TOP_LOGPROBS = 8, TOP_IDS = 9, CHUNK_MAXIMA = 10, FINISHED_ROWS = 11
 };
-enum { TOKENS_AT_ONCE = 4, FINISHED_ROW_VALUES = 4 };
+enum { TOKENS_AT_ONCE = 4, SORTED_TOKENS = 255, RUN = 8, FINISHED_ROW_VALUES = 4 };
 template <class Acc> struct alignas(8) Options {
     Scaling<Acc> scaling;
     Acc before;
@@ -19,5 +19,5 @@ template <class Acc> struct alignas(8) Options {
     i64 first_token;
 };
 template <class Acc> using Params = ParamsOf<12, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 1808 && sizeof(Params<f64>) == 1856);
+static_assert(sizeof(Params<f32>) == 1960 && sizeof(Params<f64>) == 2008);
 }  // namespace fused::log_probs

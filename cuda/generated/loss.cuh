@@ -4,10 +4,14 @@
 
 namespace fused::loss {
 enum {
-    TARGETS = 2, GRAD_OUT = 3, BIAS = 4, WEIGHTS = 5, LOSS_FACTOR = 6,
-    Z_LOSS_FACTOR = 7, LOSSES = 8, Z_LOSSES = 9, SUMMARY = 10, SHARDS = 11
+    TARGETS = 2, GRAD_OUT = 3, ROW_WEIGHTS = 4, BIAS = 5, WEIGHTS = 6,
+    LOSS_FACTOR = 7, Z_LOSS_FACTOR = 8, LOSSES = 9, Z_LOSSES = 10, SUMMARY = 11,
+    SHARDS = 12
 };
-enum { SUMMARY_LEN = 5, EXCESS = 1024, PARTIAL_VALUES = 2, SUM_VALUES = 4 };
+enum {
+    SUMMARY_LEN = 5, EXCESS = 1024, PARTIAL_VALUES = 2, SUM_VALUES = 4, WITH_SMOOTHING = 1,
+    WITH_CLASS_WEIGHTS = 2, WITH_PROBABILITIES = 4, WITH_F32_TARGETS = 8, WITH_CAP = 16, WITH_BIAS = 32
+};
 template <class Acc> struct alignas(8) Options {
     u32 ids;
     u32 probabilities;
@@ -27,6 +31,6 @@ template <class Acc> struct alignas(8) Options {
     i64 classes;
     i64 first_class;
 };
-template <class Acc> using Params = ParamsOf<12, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 1856 && sizeof(Params<f64>) == 1920);
+template <class Acc> using Params = ParamsOf<13, Options<Acc>>;
+static_assert(sizeof(Params<f32>) == 2040 && sizeof(Params<f64>) == 2104);
 }  // namespace fused::loss

@@ -9,5 +9,5 @@ template <class Acc> struct alignas(8) Options {
     Acc divisor;
 };
 template <class Acc> using Params = ParamsOf<5, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 1504 && sizeof(Params<f64>) == 1512);
+static_assert(sizeof(Params<f32>) == 1656 && sizeof(Params<f64>) == 1664);
 }  // namespace fused::moments

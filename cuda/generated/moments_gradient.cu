@@ -5,10 +5,16 @@
 using namespace fused;
 using namespace fused::moments;
 
-FUSED_WALK(moments_gradient_f32_vectorized, 320, 5, 128, MomentsGradient<f32, Vectorized<f32, 8>, OptionSet::None>)
-FUSED_WALK(moments_gradient_f16_vectorized, 320, 5, 128, MomentsGradient<f16, Vectorized<f16, 8>, OptionSet::None>)
-FUSED_WALK(moments_gradient_bf16_vectorized, 320, 5, 128, MomentsGradient<bf16, Vectorized<bf16, 8>, OptionSet::None>)
-FUSED_WALK(moments_gradient_f32_strided, 320, 5, 128, MomentsGradient<f32, Strided<f32, 32>, OptionSet::None>)
-FUSED_WALK(moments_gradient_f16_strided, 320, 5, 128, MomentsGradient<f16, Strided<f16, 32>, OptionSet::None>)
-FUSED_WALK(moments_gradient_bf16_strided, 320, 5, 128, MomentsGradient<bf16, Strided<bf16, 32>, OptionSet::None>)
-FUSED_WALK(moments_gradient_f64_strided, 256, 5, 32, MomentsGradient<f64, Strided<f64, 4>, OptionSet::None>)
+FUSED_WALK(moments_gradient_f32_tiny_vectorized, 512, 5, 32, Tiny<MomentsGradient<f32, Vectorized<f32, 2>, WITH_NONE>>)
+FUSED_WALK(moments_gradient_f16_tiny_vectorized, 512, 5, 32, Tiny<MomentsGradient<f16, Vectorized<f16, 2>, WITH_NONE>>)
+FUSED_WALK(moments_gradient_bf16_tiny_vectorized, 512, 5, 32, Tiny<MomentsGradient<bf16, Vectorized<bf16, 2>, WITH_NONE>>)
+FUSED_WALK(moments_gradient_f32_tiny_strided, 512, 5, 32, Tiny<MomentsGradient<f32, Strided<f32, 8>, WITH_NONE>>)
+FUSED_WALK(moments_gradient_f16_tiny_strided, 512, 5, 32, Tiny<MomentsGradient<f16, Strided<f16, 8>, WITH_NONE>>)
+FUSED_WALK(moments_gradient_bf16_tiny_strided, 512, 5, 32, Tiny<MomentsGradient<bf16, Strided<bf16, 8>, WITH_NONE>>)
+FUSED_WALK(moments_gradient_f32_vectorized, 320, 5, 128, MomentsGradient<f32, Vectorized<f32, 8>, WITH_NONE>)
+FUSED_WALK(moments_gradient_f16_vectorized, 320, 5, 128, MomentsGradient<f16, Vectorized<f16, 8>, WITH_NONE>)
+FUSED_WALK(moments_gradient_bf16_vectorized, 320, 5, 128, MomentsGradient<bf16, Vectorized<bf16, 8>, WITH_NONE>)
+FUSED_WALK(moments_gradient_f32_strided, 320, 5, 128, MomentsGradient<f32, Strided<f32, 32>, WITH_NONE>)
+FUSED_WALK(moments_gradient_f16_strided, 320, 5, 128, MomentsGradient<f16, Strided<f16, 32>, WITH_NONE>)
+FUSED_WALK(moments_gradient_bf16_strided, 320, 5, 128, MomentsGradient<bf16, Strided<bf16, 32>, WITH_NONE>)
+FUSED_WALK(moments_gradient_f64_strided, 256, 5, 32, MomentsGradient<f64, Strided<f64, 4>, WITH_NONE>)

@@ -5,10 +5,10 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_WALK(norm_f32_vectorized_all, 256, 5, 128, Norm<f32, Vectorized<f32, 8>, OptionSet::All>)
-FUSED_WALK(norm_f16_vectorized_all, 256, 5, 128, Norm<f16, Vectorized<f16, 4>, OptionSet::All>)
-FUSED_WALK(norm_bf16_vectorized_all, 256, 5, 128, Norm<bf16, Vectorized<bf16, 4>, OptionSet::All>)
-FUSED_WALK(norm_f32_strided_all, 256, 5, 32, Norm<f32, Strided<f32, 8>, OptionSet::All>)
-FUSED_WALK(norm_f16_strided_all, 256, 5, 32, Norm<f16, Strided<f16, 8>, OptionSet::All>)
-FUSED_WALK(norm_bf16_strided_all, 256, 5, 32, Norm<bf16, Strided<bf16, 8>, OptionSet::All>)
-FUSED_WALK(norm_f64_strided_all, 256, 5, 32, Norm<f64, Strided<f64, 4>, OptionSet::All>)
+FUSED_WALK(norm_f32_vectorized_all, 256, 5, 128, Norm<f32, Vectorized<f32, 8>, WITH_ALL>)
+FUSED_WALK(norm_f16_vectorized_all, 256, 5, 128, Norm<f16, Vectorized<f16, 4>, WITH_ALL>)
+FUSED_WALK(norm_bf16_vectorized_all, 256, 5, 128, Norm<bf16, Vectorized<bf16, 4>, WITH_ALL>)
+FUSED_WALK(norm_f32_strided_all, 256, 5, 32, Norm<f32, Strided<f32, 8>, WITH_ALL>)
+FUSED_WALK(norm_f16_strided_all, 256, 5, 32, Norm<f16, Strided<f16, 8>, WITH_ALL>)
+FUSED_WALK(norm_bf16_strided_all, 256, 5, 32, Norm<bf16, Strided<bf16, 8>, WITH_ALL>)
+FUSED_WALK(norm_f64_strided_all, 256, 5, 32, Norm<f64, Strided<f64, 4>, WITH_ALL>)

@@ -40,5 +40,5 @@ template <class Acc> struct alignas(8) Options {
     Blocking<Acc> blocking;
 };
 template <class Acc> using Params = ParamsOf<14, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 2056 && sizeof(Params<f64>) == 2080);
+static_assert(sizeof(Params<f32>) == 2208 && sizeof(Params<f64>) == 2232);
 }  // namespace fused::norm

@@ -5,7 +5,7 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_WALK(norm_gradient_f32_strided_all, 256, 4, 64, NormGradient<f32, Strided<f32, 8>, OptionSet::All>)
-FUSED_WALK(norm_gradient_f16_strided_all, 256, 4, 64, NormGradient<f16, Strided<f16, 8>, OptionSet::All>)
-FUSED_WALK(norm_gradient_bf16_strided_all, 256, 4, 64, NormGradient<bf16, Strided<bf16, 8>, OptionSet::All>)
-FUSED_WALK(norm_gradient_f64_strided_all, 256, 4, 64, NormGradient<f64, Strided<f64, 4>, OptionSet::All>)
+FUSED_WALK(norm_gradient_f32_strided_all, 256, 4, 64, NormGradient<f32, Strided<f32, 8>, WITH_ALL>)
+FUSED_WALK(norm_gradient_f16_strided_all, 256, 4, 64, NormGradient<f16, Strided<f16, 8>, WITH_ALL>)
+FUSED_WALK(norm_gradient_bf16_strided_all, 256, 4, 64, NormGradient<bf16, Strided<bf16, 8>, WITH_ALL>)
+FUSED_WALK(norm_gradient_f64_strided_all, 256, 4, 64, NormGradient<f64, Strided<f64, 4>, WITH_ALL>)

@@ -5,6 +5,6 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_KERNEL(norm_planes_gradient_f32_vectorized, 512, NormPlanesGradient<f32, Vectorized<f32, 1>, OptionSet::None>)
-FUSED_KERNEL(norm_planes_gradient_f16_vectorized, 512, NormPlanesGradient<f16, Vectorized<f16, 1>, OptionSet::None>)
-FUSED_KERNEL(norm_planes_gradient_bf16_vectorized, 512, NormPlanesGradient<bf16, Vectorized<bf16, 1>, OptionSet::None>)
+FUSED_KERNEL(norm_planes_gradient_f32_vectorized, 512, NormPlanesGradient<f32, Vectorized<f32, 1>, WITH_NONE>)
+FUSED_KERNEL(norm_planes_gradient_f16_vectorized, 512, NormPlanesGradient<f16, Vectorized<f16, 1>, WITH_NONE>)
+FUSED_KERNEL(norm_planes_gradient_bf16_vectorized, 512, NormPlanesGradient<bf16, Vectorized<bf16, 1>, WITH_NONE>)

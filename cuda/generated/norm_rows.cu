@@ -5,9 +5,9 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_KERNEL(norm_rows_f32_vectorized, 384, NormRows<f32, Vectorized<f32, 8>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_f16_vectorized, 384, NormRows<f16, Vectorized<f16, 8>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_bf16_vectorized, 384, NormRows<bf16, Vectorized<bf16, 8>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_f32_vectorized_all, 384, NormRows<f32, Vectorized<f32, 8>, OptionSet::All>)
-FUSED_KERNEL(norm_rows_f16_vectorized_all, 384, NormRows<f16, Vectorized<f16, 8>, OptionSet::All>)
-FUSED_KERNEL(norm_rows_bf16_vectorized_all, 384, NormRows<bf16, Vectorized<bf16, 8>, OptionSet::All>)
+FUSED_KERNEL(norm_rows_f32_vectorized, 384, NormRows<f32, Vectorized<f32, 8>, WITH_NONE>)
+FUSED_KERNEL(norm_rows_f16_vectorized, 384, NormRows<f16, Vectorized<f16, 8>, WITH_NONE>)
+FUSED_KERNEL(norm_rows_bf16_vectorized, 384, NormRows<bf16, Vectorized<bf16, 8>, WITH_NONE>)
+FUSED_KERNEL(norm_rows_f32_vectorized_all, 384, NormRows<f32, Vectorized<f32, 8>, WITH_ALL>)
+FUSED_KERNEL(norm_rows_f16_vectorized_all, 384, NormRows<f16, Vectorized<f16, 8>, WITH_ALL>)
+FUSED_KERNEL(norm_rows_bf16_vectorized_all, 384, NormRows<bf16, Vectorized<bf16, 8>, WITH_ALL>)

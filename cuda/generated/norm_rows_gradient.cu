@@ -5,9 +5,9 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_KERNEL(norm_rows_gradient_f32_vectorized, 512, NormRowsGradient<f32, Vectorized<f32, 4>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_gradient_f16_vectorized, 512, NormRowsGradient<f16, Vectorized<f16, 4>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_gradient_bf16_vectorized, 512, NormRowsGradient<bf16, Vectorized<bf16, 4>, OptionSet::None>)
-FUSED_KERNEL(norm_rows_gradient_f32_vectorized_all, 512, NormRowsGradient<f32, Vectorized<f32, 4>, OptionSet::All>)
-FUSED_KERNEL(norm_rows_gradient_f16_vectorized_all, 512, NormRowsGradient<f16, Vectorized<f16, 2>, OptionSet::All>)
-FUSED_KERNEL(norm_rows_gradient_bf16_vectorized_all, 512, NormRowsGradient<bf16, Vectorized<bf16, 2>, OptionSet::All>)
+FUSED_KERNEL(norm_rows_gradient_f32_vectorized, 512, NormRowsGradient<f32, Vectorized<f32, 4>, WITH_NONE>)
+FUSED_KERNEL(norm_rows_gradient_f16_vectorized, 512, NormRowsGradient<f16, Vectorized<f16, 4>, WITH_NONE>)
+FUSED_KERNEL(norm_rows_gradient_bf16_vectorized, 512, NormRowsGradient<bf16, Vectorized<bf16, 4>, WITH_NONE>)
+FUSED_KERNEL(norm_rows_gradient_f32_vectorized_all, 512, NormRowsGradient<f32, Vectorized<f32, 4>, WITH_ALL>)
+FUSED_KERNEL(norm_rows_gradient_f16_vectorized_all, 512, NormRowsGradient<f16, Vectorized<f16, 2>, WITH_ALL>)
+FUSED_KERNEL(norm_rows_gradient_bf16_vectorized_all, 512, NormRowsGradient<bf16, Vectorized<bf16, 2>, WITH_ALL>)

@@ -5,7 +5,7 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_WALK(norm_statistics_f32_strided, 256, 5, 64, NormStatistics<f32, Strided<f32, 16>, OptionSet::None>)
-FUSED_WALK(norm_statistics_f16_strided, 256, 5, 64, NormStatistics<f16, Strided<f16, 16>, OptionSet::None>)
-FUSED_WALK(norm_statistics_bf16_strided, 256, 5, 64, NormStatistics<bf16, Strided<bf16, 16>, OptionSet::None>)
-FUSED_WALK(norm_statistics_f64_strided, 256, 5, 32, NormStatistics<f64, Strided<f64, 4>, OptionSet::None>)
+FUSED_WALK(norm_statistics_f32_strided, 256, 5, 64, NormStatistics<f32, Strided<f32, 16>, WITH_NONE>)
+FUSED_WALK(norm_statistics_f16_strided, 256, 5, 64, NormStatistics<f16, Strided<f16, 16>, WITH_NONE>)
+FUSED_WALK(norm_statistics_bf16_strided, 256, 5, 64, NormStatistics<bf16, Strided<bf16, 16>, WITH_NONE>)
+FUSED_WALK(norm_statistics_f64_strided, 256, 5, 32, NormStatistics<f64, Strided<f64, 4>, WITH_NONE>)

@@ -10,8 +10,8 @@ enum {
     OCCURRENCES = 17
 };
 enum {
-    SETTINGS = 7, BINS = 64, BLOCK_THREADS = 512, STEP_TOKENS = 4, HISTOGRAM_BYTES = 16384,
-    MESSAGE_BYTES = 544
+    SETTINGS = 7, WITH_F32_ROW = 1, BINS = 64, BLOCK_THREADS = 512, STEP_TOKENS = 4,
+    HISTOGRAM_BYTES = 16384, MESSAGE_BYTES = 544
 };
 template <class Acc> struct alignas(8) Setting {
     Acc value;
@@ -35,5 +35,5 @@ template <class Acc> struct alignas(8) Options {
     i64 bias_plane;
 };
 template <class Acc> using Params = ParamsOf<18, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 2088 && sizeof(Params<f64>) == 2152);
+static_assert(sizeof(Params<f32>) == 2240 && sizeof(Params<f64>) == 2304);
 }  // namespace fused::sample

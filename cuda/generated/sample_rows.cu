@@ -5,12 +5,12 @@
 using namespace fused;
 using namespace fused::sample;
 
-FUSED_KERNEL(sample_rows_f16_strided, 512, SampleRows<f16, Strided<f16, 1>, OptionSet::None>)
-FUSED_KERNEL(sample_rows_bf16_strided, 512, SampleRows<bf16, Strided<bf16, 1>, OptionSet::None>)
-FUSED_KERNEL(sample_rows_f32_strided_common, 512, SampleRows<f32, Strided<f32, 1>, OptionSet::Common>)
-FUSED_KERNEL(sample_rows_f16_strided_common, 512, SampleRows<f16, Strided<f16, 1>, OptionSet::Common>)
-FUSED_KERNEL(sample_rows_bf16_strided_common, 512, SampleRows<bf16, Strided<bf16, 1>, OptionSet::Common>)
-FUSED_KERNEL(sample_rows_f32_strided_all, 512, SampleRows<f32, Strided<f32, 1>, OptionSet::All>)
-FUSED_KERNEL(sample_rows_f16_strided_all, 512, SampleRows<f16, Strided<f16, 1>, OptionSet::All>)
-FUSED_KERNEL(sample_rows_bf16_strided_all, 512, SampleRows<bf16, Strided<bf16, 1>, OptionSet::All>)
-FUSED_KERNEL(sample_rows_f64_strided_all, 512, SampleRows<f64, Strided<f64, 1>, OptionSet::All>)
+FUSED_KERNEL(sample_rows_f16_strided, 512, SampleRows<f16, Strided<f16, 1>, WITH_NONE>)
+FUSED_KERNEL(sample_rows_bf16_strided, 512, SampleRows<bf16, Strided<bf16, 1>, WITH_NONE>)
+FUSED_KERNEL(sample_rows_f32_strided_with_1, 512, SampleRows<f32, Strided<f32, 1>, WITH_F32_ROW>)
+FUSED_KERNEL(sample_rows_f16_strided_with_1, 512, SampleRows<f16, Strided<f16, 1>, WITH_F32_ROW>)
+FUSED_KERNEL(sample_rows_bf16_strided_with_1, 512, SampleRows<bf16, Strided<bf16, 1>, WITH_F32_ROW>)
+FUSED_KERNEL(sample_rows_f32_strided_all, 512, SampleRows<f32, Strided<f32, 1>, WITH_ALL>)
+FUSED_KERNEL(sample_rows_f16_strided_all, 512, SampleRows<f16, Strided<f16, 1>, WITH_ALL>)
+FUSED_KERNEL(sample_rows_bf16_strided_all, 512, SampleRows<bf16, Strided<bf16, 1>, WITH_ALL>)
+FUSED_KERNEL(sample_rows_f64_strided_all, 512, SampleRows<f64, Strided<f64, 1>, WITH_ALL>)

@@ -5,7 +5,11 @@
 namespace fused::softmax {
 enum {
     GRAD_OUT = 2, QUERY = 3, LENGTHS = 4, SINKS = 5, SLOPES = 6,
-    BIAS = 7, KEEP = 8, DROP = 9, RESULT = 10
+    BIAS = 7, KEEP = 8, DROP = 9, RESULT = 10, GRAD_SINKS = 11
+};
+enum {
+    WITH_FLAGS = 1, WITH_BIAS = 2, WITH_SLOPES = 4, WITH_CAP = 8, WITH_F32_BIAS = 16,
+    WITH_OTHER_DTYPE = 32
 };
 template <class Acc> struct alignas(8) Options {
     u32 log;
@@ -16,6 +20,6 @@ template <class Acc> struct alignas(8) Options {
     i64 right;
     i64 queries;
 };
-template <class Acc> using Params = ParamsOf<11, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 1776 && sizeof(Params<f64>) == 1816);
+template <class Acc> using Params = ParamsOf<12, Options<Acc>>;
+static_assert(sizeof(Params<f32>) == 1960 && sizeof(Params<f64>) == 2000);
 }  // namespace fused::softmax

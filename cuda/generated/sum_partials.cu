@@ -5,5 +5,5 @@
 using namespace fused;
 using namespace fused::norm;
 
-FUSED_KERNEL(sum_partials_f32_strided, 1024, SumPartials<f32, Strided<f32, 1>, OptionSet::None>)
-FUSED_KERNEL(sum_partials_f64_strided, 1024, SumPartials<f64, Strided<f64, 1>, OptionSet::None>)
+FUSED_KERNEL(sum_partials_f32_strided, 1024, SumPartials<f32, Strided<f32, 1>, WITH_NONE>)
+FUSED_KERNEL(sum_partials_f64_strided, 1024, SumPartials<f64, Strided<f64, 1>, WITH_NONE>)

@@ -4,8 +4,8 @@
 
 namespace fused::total {
 enum {
-    TARGETS = 2, Z_LOSSES = 3, GRAD_OUT = 4, WEIGHTS = 5, WEIGHT_SUM = 6,
-    DIVISORS = 7, RESULT = 8, FACTORS = 9
+    TARGETS = 2, Z_LOSSES = 3, GRAD_OUT = 4, ROW_WEIGHTS = 5, WEIGHTS = 6,
+    WEIGHT_SUM = 7, DIVISORS = 8, RESULT = 9, FACTORS = 10
 };
 enum {
     LOSS_AT = 0, Z_LOSS_AT = 1, ALPHA_AT = 4, ZERO_AT = 8, ONE_AT = 12,
@@ -24,6 +24,6 @@ template <class Acc> struct alignas(8) Options {
     Acc z_loss;
     Acc grad_scale;
 };
-template <class Acc> using Params = ParamsOf<10, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 1720 && sizeof(Params<f64>) == 1744);
+template <class Acc> using Params = ParamsOf<11, Options<Acc>>;
+static_assert(sizeof(Params<f32>) == 1904 && sizeof(Params<f64>) == 1928);
 }  // namespace fused::total

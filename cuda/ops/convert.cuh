@@ -9,7 +9,7 @@ namespace fused::convert {
 template <class T, class Map_, OptionSet> struct Convert : OpDefaults {
     static constexpr bool FOLDS = false;
 
-    using Acc = T;
+    using Acc = Accumulator<T>;
     using Args = Params<Acc>;
     using Map = Map_;
 
@@ -24,16 +24,30 @@ template <class T, class Map_, OptionSet> struct Convert : OpDefaults {
     bool ignored = false;
 
     FUSED_INLINE Convert(const Args& params, const Row& row, int)
-        : params(params), active(row.range), from(row.start<1, X>(params)), to(row.start<1, OUT>(params)) {
+        : params(params), active(row.range), from(row.start<Map::N, X>(params)), to(row.start<Map::N, OUT>(params)) {
         if (params.has(TARGETS))
             ignored = is_ignored(params.options.ignored,
                                  read_id(params[TARGETS], row.coord.offset(params.geometry, TARGETS)));
     }
 
     FUSED_INLINE Inputs load(const Map&) const { return {}; }
-    FUSED_INLINE Acc finalize(State) const { return params.has(FACTOR) ? *data<Acc>(params[FACTOR]) : 1; }
+
+    FUSED_INLINE Acc finalize(State) const {
+        const Acc scale = params.options.scale;
+        return params.has(FACTOR) ? *data<Acc>(params[FACTOR]) * scale : scale;
+    }
 
     FUSED_INLINE void store(Inputs, const Map& map, Acc factor) const {
+        if constexpr (Map::N > 1) {
+            const auto x = row_view<T>(params[X], from).fetch(map);
+            row_view<T>(params[OUT], to).store(map, [&](int u, int i) { return ignored ? 0 : factor * x(u, i); });
+        } else {
+            store_any_dtypes(map, factor);
+        }
+    }
+
+  private:
+    FUSED_INLINE void store_any_dtypes(const Map& map, Acc factor) const {
         if (params[OUT].dtype == DType::I64 || params[OUT].dtype == DType::U8) {
             FUSED_ROLLED
             for (int u = 0; u < Map::U && map.present(u); ++u) {

@@ -1,7 +1,6 @@
 // The scores of a softmax, z = softcap(scale · x) + alibi + bias, with −inf at dropped positions.
 //
-// Every kernel has the options with no per-element cost: the scale, the band, lengths and sinks. With any other option
-// set than `None`, fragments hold the scores rather than the input.
+// Every kernel has the options with no per-element cost: the scale, the band, lengths and sinks.
 #pragma once
 
 #include "../core/cap.cuh"
@@ -11,24 +10,26 @@
 
 namespace fused::softmax {
 
-// `OptionSet::Common` adds one mask: flags, or a bias in the input's dtype.
 template <class T, class Map_, OptionSet With> struct Scores : OpDefaults {
-    static constexpr bool NO_OPTIONS = With == OptionSet::None, ALL_OPTIONS = With == OptionSet::All;
-    static constexpr bool FILLS = !Map_::ROW_PACKED, SEGMENTS = ALL_OPTIONS && Map_::N == 1;
+    static constexpr bool FILLS = !Map_::ROW_PACKED, SEGMENTS = With == WITH_ALL && Map_::N == 1;
+    static constexpr bool OTHER_DTYPE = With & WITH_OTHER_DTYPE;
+    // Without these options the scores are the input's own values, which take fewer registers.
+    static constexpr bool COMPUTES = With & (WITH_BIAS | WITH_SLOPES | WITH_CAP);
 
     using Acc = Accumulator<T>;
     using Args = Params<Acc>;
     using Map = Map_;
-    using Values = Fragment<std::conditional_t<NO_OPTIONS, T, Acc>, Map>;
+    using Values = Fragment<std::conditional_t<COMPUTES, Acc, T>, Map>;
+    using Bias = Fragment<std::conditional_t<bool(With& WITH_F32_BIAS), Acc, T>, Map>;
     static constexpr int N = Map::N;
 
     const Params<Acc>& params;
     const Options<Acc>& options;
     RowView<T> input;
-    Output<T, Map, ALL_OPTIONS> output;
+    Output<T, Map, OTHER_DTYPE> output;
     Range active;
     Acc sink = 0;
-    i64 mask_start = 0, bias_start = 0, keep_start = 0, drop_start = 0;
+    i64 bias_start = 0, flags_start = 0, drop_start = 0;
     // The query's position, relative to the split's origin.
     i64 position = 0;
     Acc slope = 0;
@@ -48,73 +49,51 @@ template <class T, class Map_, OptionSet With> struct Scores : OpDefaults {
             active = row.intersect(diagonal - options.left, min(diagonal + options.right + 1, length));
             position = diagonal - row.origin;
         }
-        if constexpr (With == OptionSet::Common) {
-            mask_start = row.coord.offset(params.geometry, params.has(BIAS) ? BIAS : flag_slot()) + row.origin;
-        } else if constexpr (ALL_OPTIONS) {
-            if (params.has(SLOPES)) slope = read_float<Acc>(params[SLOPES], at(SLOPES));
-            if (params.has(BIAS)) bias_start = row.start<N, BIAS>(params);
-            if (params.has(KEEP)) keep_start = row.start<N, KEEP>(params);
-            if (params.has(DROP)) drop_start = row.start<N, DROP>(params);
-        }
+        if (has_slopes()) slope = read_float<Acc>(params[SLOPES], at(SLOPES));
+        if (has_bias()) bias_start = row.start<N, BIAS>(params);
+        if (has_flags())
+            flags_start =
+                row.coord.offset(params.geometry, flag_slot()) + row.origin * (N > 1 ? 1 : params[flag_slot()].step);
+        if (With == WITH_ALL && params.has(DROP)) drop_start = row.start<N, DROP>(params);
     }
 
+    FUSED_INLINE bool capped() const { return With & WITH_CAP && options.scaling.capped; }
     FUSED_INLINE Acc exp_scale() const { return options.scaling.unit * LOG_E<Acc>; }
 
     // Whether the output is in halves, whose rounding hides the error of a cheaper exponent.
     FUSED_INLINE bool approx() const {
-        return sizeof(T) == 2 && (!ALL_OPTIONS || params[OUT].dtype == params[X].dtype);
+        return sizeof(T) == 2 && (!OTHER_DTYPE || params[OUT].dtype == params[X].dtype);
     }
 
     FUSED_INLINE void prefetch(Range range, int rank) const { input.prefetch(range, rank); }
 
     // `issue_loads` may start more loads before the input is first used, so that their latencies overlap.
-    template <class F> FUSED_INLINE Values scores(const Map& map, F issue_loads) const {
-        // With a bias, the bias's padding drops the columns outside the row, so the input's padding can stay finite.
-        const Acc padding = With == OptionSet::Common || (ALL_OPTIONS && params.has(BIAS)) ? 0 : -inf<Acc>;
-        auto x = input.fetch(map, padding);
+    // `visit` sees the fragments whose −inf drop a position, which are cheaper to test than the scores.
+    template <class F, class G> FUSED_INLINE Values scores(const Map& map, F issue_loads, G visit) const {
+        auto x = input.fetch(map, -inf<Acc>);
         issue_loads();
-        if constexpr (NO_OPTIONS) {
-            x.pad(map, padding);
-            return x;
-        } else if constexpr (!ALL_OPTIONS) {
-            const auto bias = mask_as_bias(map);
-            x.pad(map, padding);
-            const auto sum = [&](int u, int i) {
-                return fma(x(u, i), options.scaling.before, bias(u, i) * options.scaling.per_unit);
-            };
-            Values z;
-            if (all_finite(x)) z.set_all(sum);
-            else z.set_all([&](int u, int i) { return guard_infinities(x(u, i), bias(u, i), sum(u, i)); });
-            return z;
-        } else {
-            // All loads are issued before any is used, except for the rare second mask.
-            Fragment<u8, Map> flags{};
-            if (params.has(flag_slot())) flags = fetch_flags(flag_slot(), map);
-            Values z{};
-            if (params.has(BIAS)) {
-                z = load_as_acc<T, false>(params[BIAS], bias_start, map, -inf<f32>);
-                z.set_all([&](int u, int i) { return z(u, i) * options.scaling.per_unit; });
-            }
-
-            x.pad(map, padding);
-            add_input(z, x, map);
-            if (!params.has(flag_slot())) return z;
-            FUSED_ROLLED
-            for (int slot = flag_slot();; flags = fetch_flags(++slot, map)) {
-                z.set_all([&](int u, int i) { return flags(u, i) == (slot == KEEP) ? z(u, i) : -inf<Acc>; });
-                if (slot == DROP || !params.has(DROP)) return z;
-            }
-        }
+        Bias bias{};
+        if (has_bias()) bias = fetch_bias(map);
+        // Only the kernel with all options takes both kinds of flags at once.
+        if (has_flags()) x.drop(row_view<u8>(params[flag_slot()], flags_start).fetch(map), params.has(KEEP));
+        if (With == WITH_ALL && params.has(KEEP) && params.has(DROP))
+            x.drop(row_view<u8>(params[DROP], drop_start).fetch(map), false);
+        x.pad(map, -inf<Acc>);
+        visit(x);
+        if (has_bias()) visit(bias);
+        if constexpr (With == WITH_BIAS) return add_bias(x, bias, map);
+        else if constexpr (COMPUTES) return compute(x, bias, map);
+        else return x;
     }
 
     // A probability is its term times `inverse`. Its logarithm is the term's, less `excess + state.log_sum()`.
     struct Finalized {
         OnlineSoftmax<Acc> state;
-        Acc inverse, excess;
+        Acc inverse, excess, sink_probability;
     };
 
     FUSED_INLINE Finalized finalize_with_sink(OnlineSoftmax<Acc> state) const {
-        Acc inverse = state.inverse(), excess = 0;
+        Acc inverse = state.inverse(), excess = 0, sink_probability = 0;
         if (params.has(SINKS) && state.rest != -1) {
             const Acc sink_above_max =
                 sink == inf<Acc> ? not_a_number<Acc> : fma(-state.max, options.scaling.unit, sink);
@@ -122,62 +101,68 @@ template <class T, class Map_, OptionSet With> struct Scores : OpDefaults {
             const Acc ratio = fast_exp(-fabs(sink_above_max) * LOG_E<Acc>);
             state.rest = sink_above_max > 0 ? (1 + state.rest) * ratio : state.rest + ratio;
             inverse = (sink_above_max > 0 ? ratio : 1) * reciprocal(1 + state.rest);
+            sink_probability = (sink_above_max > 0 ? 1 : ratio) * reciprocal(1 + state.rest);
             excess = fmax(sink_above_max, Acc(0));
         }
-        return {state, inverse, excess};
+        return {state, inverse, excess, sink_probability};
     }
 
   private:
+    FUSED_INLINE bool has_flags() const { return With & WITH_FLAGS && (params.has(KEEP) || params.has(DROP)); }
     FUSED_INLINE int flag_slot() const { return params.has(KEEP) ? KEEP : DROP; }
+    // An instance with no other option is never chosen without one.
+    FUSED_INLINE bool has_bias() const { return With == WITH_BIAS || (With & WITH_BIAS && params.has(BIAS)); }
+    FUSED_INLINE bool has_slopes() const { return With & WITH_SLOPES && params.has(SLOPES); }
 
-    FUSED_INLINE Fragment<u8, Map> fetch_flags(int slot, const Map& map) const {
-        return row_view<u8>(params[slot], slot == KEEP ? keep_start : drop_start).fetch(map);
+    FUSED_INLINE Bias fetch_bias(const Map& map) const {
+        if constexpr (With & WITH_F32_BIAS) return load_as_acc<T, false>(params[BIAS], bias_start, map);
+        else return row_view<T>(params[BIAS], bias_start).fetch(map);
     }
 
-    FUSED_INLINE Fragment<T, Map> mask_as_bias(const Map& map) const {
-        Fragment<T, Map> bias;
-        if (params.has(BIAS)) {
-            bias = row_view<T>(params[BIAS], mask_start).fetch(map);
-        } else {
-            const auto flags = row_view<u8>(params[flag_slot()], mask_start).fetch(map);
-            const Acc on = params.has(KEEP) ? 0 : -inf<Acc>, off = params.has(KEEP) ? -inf<Acc> : 0;
-            FUSED_UNROLL
-            for (int u = 0; u < Map::U; ++u) bias.packs[u] = Pack<T, N>::select(flags.packs[u], on, off);
-        }
-        bias.pad(map, -inf<Acc>);
-        return bias;
+    // Whether plain arithmetic keeps every −inf, and makes none.
+    FUSED_INLINE bool needs_no_guard(const Fragment<T, Map>& x, const Bias& bias, const Map& map) const {
+        // No distance times such a slope reaches the last place of the largest float.
+        const bool is_gentle = !has_slopes() || fabs(slope) < 1e10f;
+        return is_gentle && (!has_bias() || max_nan(x.max(map), bias.max(map)) < inf<Acc>);
     }
-
-    // If so, any bias can be added without `guard_infinities`.
-    FUSED_INLINE bool all_finite(const Fragment<T, Map>& x) const { return x.abs_bound() < inf<Acc>; }
 
     // Clamps the sum, so that even the steepest ALiBi slope drops nothing. A −inf operand wins over a NaN.
     static FUSED_INLINE Acc guard_infinities(Acc x, Acc bias, Acc sum) {
         return fmin(x, bias) == -inf<Acc> ? -inf<Acc> : max_nan(sum, lowest<Acc>);
     }
 
-    // `z` holds the bias on entry, and the scores on return.
-    FUSED_INLINE void add_input(Values& z, const Fragment<T, Map>& x, const Map& map) const {
-        const auto set = [&](auto sum) {
-            z.set(map, [&](int u, int i) { return guard_infinities(x(u, i), z(u, i), sum(u, i)); });
-        };
-        // The distance is divided by the unit, rather than the slope, since a small slope would underflow.
-        const Acc per_unit = options.scaling.per_unit;
-        const auto with_alibi = [&](int u, int i) {
-            return fma(-slope, fabs(fma(Acc(-i), per_unit, Acc(position - map.col(u)) * per_unit)), z(u, i));
-        };
-        const Acc before = options.scaling.before;
-        if (options.scaling.capped) {
-            if (approx() && !params.has(SLOPES) && !params.has(BIAS) && options.scaling.cap.cheap)
-                return z.set(map,
-                             [&](int u, int i) { return CheapCap<Acc>{options.scaling.cap}.approx_value(x(u, i)); });
-            with_cap(options.scaling.cap,
-                     [&](auto cap) { set([&](int u, int i) { return cap.value(x(u, i)) + with_alibi(u, i); }); });
-        } else if (params.has(SLOPES) || (params.has(BIAS) && !all_finite(x))) {
-            set([&](int u, int i) { return fma(x(u, i), before, with_alibi(u, i)); });
-        } else {
-            z.set_all([&](int u, int i) { return fma(x(u, i), before, z(u, i)); });
+    // The usual mask alone needs no branch between packs.
+    FUSED_INLINE Values add_bias(const Fragment<T, Map>& x, const Bias& bias, const Map& map) const {
+        const Scaling<Acc>& scaling = options.scaling;
+        const auto sum = [&](int u, int i) { return fma(x(u, i), scaling.before, bias(u, i) * scaling.per_unit); };
+        Values z;
+        if (needs_no_guard(x, bias, map)) z.set_all(sum);
+        else z.set_all([&](int u, int i) { return guard_infinities(x(u, i), bias(u, i), sum(u, i)); });
+        return z;
+    }
+
+    // A pack at a time, so that the scores take the place of the input and the bias in the registers.
+    FUSED_INLINE Values compute(const Fragment<T, Map>& x, const Bias& bias, const Map& map) const {
+        const Scaling<Acc>& scaling = options.scaling;
+        const bool is_guarded = !needs_no_guard(x, bias, map);
+        Values z{};
+        FUSED_UNROLL
+        for (int u = 0; u < Map::U; ++u) {
+            if (!map.present(u - u % Map::PACKS_PER_BRANCH)) continue;
+            const auto set = [&](auto value) { z.packs[u] = Values::Packed::of(value); };
+            if (!capped()) set([&](int i) { return x(u, i) * scaling.before; });
+            else if (With != WITH_ALL && approx())
+                set([&](int i) { return CheapCap<Acc>{scaling.cap}.approx_value(x(u, i)); });
+            else with_cap<With>(scaling.cap, [&](auto cap) { set([&](int i) { return cap.value(x(u, i)); }); });
+            if (has_slopes()) {
+                // The distance is divided by the unit, rather than the slope, since a small slope would underflow.
+                const Acc first = Acc(position - map.col(u)) * scaling.per_unit;
+                set([&](int i) { return fma(-slope, fabs(fma(Acc(-i), scaling.per_unit, first)), z(u, i)); });
+            }
+            if (has_bias()) set([&](int i) { return fma(bias(u, i), scaling.per_unit, z(u, i)); });
+            if (is_guarded) set([&](int i) { return guard_infinities(x(u, i), bias(u, i), z(u, i)); });
         }
+        return z;
     }
 };
 

@@ -17,7 +17,7 @@ template <class T, class Map, OptionSet With> struct Softmax : Scores<T, Map, Wi
     FUSED_INLINE bool log() const { return options.log; }
     FUSED_INLINE Acc fill_value() const { return log() ? -inf<Acc> : 0; }
     FUSED_INLINE Inputs load(const Map& map) const {
-        return this->scores(map, [] {});
+        return this->scores(map, [] {}, [](const auto&) {});
     }
 
     FUSED_INLINE State fold(const Inputs& z, const Map& map) const {
@@ -39,7 +39,7 @@ template <class T, class Map, OptionSet With> struct Softmax : Scores<T, Map, Wi
         if constexpr (sizeof(T) == 2)
             term = state.rest == -1 ? 0 : fma(-state.base(), exp_scale(), __log2f(row.inverse));
         const bool fast_path =
-            !log() && (!Base::ALL_OPTIONS || this->params[OUT].dtype == this->params[X].dtype) && State::can_fuse(term);
+            !log() && (!Base::OTHER_DTYPE || this->params[OUT].dtype == this->params[X].dtype) && State::can_fuse(term);
         if (fast_path) return {state.base(), term, 0};
         return {state.base(), not_a_number<Acc>, isnan(row.inverse) ? row.inverse : row.excess + row.state.log_sum()};
     }
@@ -66,12 +66,12 @@ template <class T, class Map, OptionSet With> struct SoftmaxGradient : Scores<T,
     using Acc = Accumulator<T>;
     using Base::options, Base::output, Base::params, Base::exp_scale;
     static constexpr int SECOND_INPUT = GRAD_OUT;
-    static constexpr bool ALL_OPTIONS = Base::ALL_OPTIONS;
     // Rounding to a half hides the error of a cheaper exponent.
-    static constexpr bool APPROX = sizeof(T) == 2 && !ALL_OPTIONS;
+    static constexpr bool APPROX = sizeof(T) == 2 && !Base::OTHER_DTYPE;
 
     struct Inputs {
-        typename Base::Values z, grad_out;
+        typename Base::Values z;
+        Fragment<std::conditional_t<Base::OTHER_DTYPE, Acc, T>, Map> grad_out;
     };
 
     struct State {
@@ -82,13 +82,14 @@ template <class T, class Map, OptionSet With> struct SoftmaxGradient : Scores<T,
     };
 
     struct Result {
-        Acc base, inverse, dot;
+        Acc base, inverse, dot, sink_gradient;
     };
 
+    u64 index;
     i64 grad_out_start;
 
     FUSED_INLINE SoftmaxGradient(const Params<Acc>& params, const Row& row, int)
-        : Base(params, row), grad_out_start(row.start<Map::N, GRAD_OUT>(params)) {}
+        : Base(params, row), index(row.index), grad_out_start(row.start<Map::N, GRAD_OUT>(params)) {}
 
     FUSED_INLINE bool log() const { return options.log; }
     FUSED_INLINE Acc fill_value() const { return 0; }
@@ -101,13 +102,12 @@ template <class T, class Map, OptionSet With> struct SoftmaxGradient : Scores<T,
 
     FUSED_INLINE Inputs load(const Map& map) const {
         Inputs inputs;
-        if constexpr (ALL_OPTIONS) {
-            inputs.z = this->scores(map, [] {});
-            inputs.grad_out = load_as_acc<T, true>(params[GRAD_OUT], grad_out_start, map);
-        } else {
-            inputs.z = this->scores(map, [&] { inputs.grad_out = grad_out().fetch(map); });
-        }
-        mask_tail(inputs, map);
+        const auto load_grad_out = [&] {
+            if constexpr (Base::OTHER_DTYPE)
+                inputs.grad_out = load_as_acc<T, true>(params[GRAD_OUT], grad_out_start, map);
+            else inputs.grad_out = grad_out().fetch(map);
+        };
+        inputs.z = this->scores(map, load_grad_out, [&](const auto& drops) { inputs.grad_out.clear_dropped(drops); });
         return inputs;
     }
 
@@ -132,17 +132,21 @@ template <class T, class Map, OptionSet With> struct SoftmaxGradient : Scores<T,
 
     FUSED_INLINE Result finalize(State state) const {
         const auto row = this->finalize_with_sink(state.softmax);
-        return {state.softmax.base(), row.inverse, state.dot * row.inverse};
+        const Acc dot = state.dot * row.inverse;
+        return {state.softmax.base(), row.inverse, dot, -mul_no_nan(row.sink_probability, log() ? state.dot : dot)};
+    }
+
+    FUSED_INLINE void write_row_results(const Result& row) const {
+        if (params.has(GRAD_SINKS)) data<Acc>(params[GRAD_SINKS])[index] = row.sink_gradient;
     }
 
     FUSED_INLINE void store(const Inputs& inputs, const Map& map, const Result& row) const {
-        const bool of_input = !options.bias_gradient;
-        const Acc scale = of_input ? options.scale : 1;
+        const Acc scale = options.bias_gradient ? 1 : options.scale;
         if constexpr (APPROX) {
             const Acc offset = fma(-row.base, exp_scale(), __log2f(row.inverse * scale));
             if (!log() && OnlineSoftmax<Acc>::can_fuse(offset) && isfinite(row.dot)) {
                 // Adding 0 turns the −0 of a dropped position into +0.
-                return output.store(map, [&](int u, int i) {
+                return store_through_cap(inputs.z, map, [&](int u, int i) {
                     return fma(fast_exp(fma(inputs.z(u, i), exp_scale(), offset)), inputs.grad_out(u, i) - row.dot,
                                Acc(0));
                 });
@@ -150,17 +154,28 @@ template <class T, class Map, OptionSet With> struct SoftmaxGradient : Scores<T,
         }
         // One expression serves both softmax and log-softmax.
         const Acc per_term = log() ? scale : row.inverse * scale, inside = log() ? 0 : 1, direct = log() ? scale : 0;
-        const auto gradient = [&](int u, int i) {
+        store_through_cap(inputs.z, map, [&](int u, int i) {
             const Acc term = fast_exp((inputs.z(u, i) - row.base) * exp_scale()), grad_out = inputs.grad_out(u, i);
             const Acc dz = fma(term * per_term, fma(grad_out, inside, -row.dot), grad_out * direct);
             return inputs.z(u, i) == -inf<Acc> ? 0 : dz;
-        };
-        if constexpr (ALL_OPTIONS) {
-            auto result = inputs.z;
-            result.set(map, gradient);
-            if (of_input && options.scaling.capped) {
+        });
+    }
+
+  private:
+    template <class F>
+    FUSED_INLINE void store_through_cap(const typename Base::Values& z, const Map& map, F gradient) const {
+        if constexpr (With == (WITH_CAP | WITH_FLAGS)) {
+            // With nothing added to it, a score gives the slope, as accurately as a half needs.
+            const Acc per_limit = this->capped() ? reciprocal(options.scaling.cap.limit) : 0;
+            output.store(map, [&](int u, int i) {
+                const Acc tanh = z(u, i) * per_limit;
+                return gradient(u, i) * fmax(fma(-tanh, tanh, Acc(1)), Acc(0));
+            });
+        } else if constexpr (With & WITH_CAP) {
+            auto result = Fragment<Acc, Map>::of(map, gradient);
+            if (this->capped() && !options.bias_gradient) {
                 const auto x = this->input.load(map, 0);
-                with_cap(options.scaling.cap, [&](auto cap) {
+                with_cap<With>(options.scaling.cap, [&](auto cap) {
                     result.set(map, [&](int u, int i) { return mul_no_nan(result(u, i), cap.slope(x(u, i))); });
                 });
             }

@@ -16,7 +16,7 @@ template <class T, class Map_, OptionSet> struct Total : OpDefaults {
     using Values = Fragment<Acc, Map>;
 
     struct Inputs {
-        Values values, z_losses, grad_out;
+        Values values, z_losses, grad_out, row_weights;
         i64 ids[Map::U];
     };
 
@@ -31,7 +31,7 @@ template <class T, class Map_, OptionSet> struct Total : OpDefaults {
     const Options<Acc>& options;
     Range active;
     u64 index;
-    i64 values_start, targets_start, z_losses_start = 0, grad_out_start = 0;
+    i64 values_start, targets_start, z_losses_start = 0, grad_out_start = 0, row_weights_start = 0;
 
     FUSED_INLINE Total(const Params<Acc>& params, const Row& row, int)
         : params(params),
@@ -42,12 +42,15 @@ template <class T, class Map_, OptionSet> struct Total : OpDefaults {
           targets_start(row.start<1, TARGETS>(params)) {
         if (params.has(Z_LOSSES)) z_losses_start = row.start<1, Z_LOSSES>(params);
         if (params.has(GRAD_OUT)) grad_out_start = row.start<1, GRAD_OUT>(params);
+        if (params.has(ROW_WEIGHTS)) row_weights_start = row.start<1, ROW_WEIGHTS>(params);
     }
 
     FUSED_INLINE Inputs load(const Map& map) const {
         Inputs inputs = {};
         if (params.has(Z_LOSSES)) inputs.z_losses = row_view<Acc>(params[Z_LOSSES], z_losses_start).load(map, 0);
         if (params.has(GRAD_OUT)) inputs.grad_out = row_view<Acc>(params[GRAD_OUT], grad_out_start).load(map, 0);
+        if (params.has(ROW_WEIGHTS))
+            inputs.row_weights = row_view<Acc>(params[ROW_WEIGHTS], row_weights_start).load(map, 0);
         if (params.has(X)) inputs.values = row_view<Acc>(params[X], values_start).load(map, 0);
         if (params.has(TARGETS)) {
             with_integer(params[TARGETS].dtype, [&](auto tag) {
@@ -108,7 +111,8 @@ template <class T, class Map_, OptionSet> struct Total : OpDefaults {
         if (params.has(WEIGHT_SUM)) mass += options.share * fabs(*data<Acc>(params[WEIGHT_SUM]));
         else mass = fmin(mass, fmax(fabs(inputs.values(u, 0)), Acc(1e-20) * weight)) + options.smoothing;
         const Acc z_loss_grad = 2 * sqrt(options.z_loss) * sqrt(inputs.z_losses(u, 0));
-        const Acc grad_out = params.has(GRAD_OUT) ? fabs(inputs.grad_out(u, 0)) : 1;
+        Acc grad_out = params.has(GRAD_OUT) ? fabs(inputs.grad_out(u, 0)) : 1;
+        if (params.has(ROW_WEIGHTS)) grad_out *= fabs(inputs.row_weights(u, 0));
         const Acc max_grad = grad_out * fma(fabs(given_factor(LOSS_AT)), mass, given_factor(Z_LOSS_AT) * z_loss_grad);
         return isfinite(max_grad) ? max_grad : 0;
     }

@@ -1,5 +1,5 @@
 // nvcc -std=c++17 -shared -Xcompiler -fPIC cross_entropy.cu
-#include "../ops/loss.cuh"
+#include "../ops/loss/loss.cuh"
 #include "../ops/total.cuh"
 #include "launch.cuh"
 
@@ -15,8 +15,8 @@ static __device__ uint4 slice_states[MAX_PARTIALS * STATE_BYTES / sizeof(uint4)]
 // −100 is ignored, any other that is out of range makes the loss NaN, and the loss of nothing is 0.
 extern "C" void solve(const float* logits, const int* target, float* loss, int B, int C) {
     namespace ce = fused::loss;
-    using RowLoss = ce::Loss<f32, Map, OptionSet::None>;
-    using Mean = total::Total<f32, Strided<f32, 4>, OptionSet::None>;
+    using RowLoss = ce::Loss<f32, Map, WITH_NONE>;
+    using Mean = total::Total<f32, Strided<f32, 4>, WITH_NONE>;
     const std::lock_guard<std::mutex> lock(scratch_mutex);
     const i64 rows = C > 0 ? std::max(B, 0) : 0;
     f32* const losses = address_of(row_losses);

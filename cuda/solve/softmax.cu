@@ -7,7 +7,7 @@ using namespace fused::standalone;
 
 // The softmax of the whole vector. Both pointers are on the device.
 extern "C" void solve(const float* input, float* output, int N) {
-    using Op = softmax::Softmax<f32, Map, OptionSet::None>;
+    using Op = softmax::Softmax<f32, Map, WITH_NONE>;
     const std::lock_guard<std::mutex> lock(scratch_mutex);
     if (N > 0) {
         auto params = rows_of<Op>(input, 1, N);

@@ -1,7 +1,7 @@
 //! The parts of a language model that `candle-fused` speeds up, each written both ways.
 
 use candle_core::{D, Device, Module, Result, Tensor};
-use candle_fused::{CrossEntropy, Norm, Softmax};
+use candle_fused::{CrossEntropy, LinearCrossEntropy, Norm, Softmax};
 
 use crate::batch::Batch;
 
@@ -81,7 +81,11 @@ impl Ops {
         batch: &Batch,
     ) -> Result<Tensor> {
         match self {
-            Self::Fused => candle_fused::linear_cross_entropy(hidden, weight, &batch.targets),
+            Self::Fused => LinearCrossEntropy::new(CrossEntropy::new()).forward_train(
+                hidden,
+                weight,
+                &batch.targets,
+            ),
             Self::Candle => {
                 let logits = candle_nn::Linear::new(weight.clone(), None).forward(hidden)?;
                 self.cross_entropy(&logits, batch)

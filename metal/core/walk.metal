@@ -77,9 +77,10 @@ template <class Op> struct Walker {
 
     METAL_FUNC State gather() const {
         const uint partials = cx->geometry().partials;
+        const ulong row = cx->geometry().subrows > 1 ? group.row / cx->geometry().subrows : group.row;
         State state = op.empty();
         for (uint index = group.rank; index < partials; index += group.threads_per_row) {
-            state = op.merge(state, read_state<State>(cx->words(PARTIALS_IN), group.row * partials + index));
+            state = op.merge(state, read_state<State>(cx->words(PARTIALS_IN), row * partials + index));
         }
         return state;
     }

@@ -21,6 +21,13 @@ struct alignas(8) Phases {
     uint prefetch;
     uint sum_rows;
 };
+struct alignas(8) SmallTable {
+    uint fits;
+    uint sizes[2];
+    uint multipliers[2];
+    uint shifts[2];
+    uint strides[30];
+};
 struct alignas(8) Geometry {
     ulong rows;
     ulong segments;
@@ -29,6 +36,7 @@ struct alignas(8) Geometry {
     long split_cols;
     Phases phases;
     uint partials;
+    uint subrows;
     uint threads_per_row;
     uint threads_log2;
     uint threads_reciprocal;
@@ -40,6 +48,7 @@ struct alignas(8) Geometry {
     uint rank;
     uint entry_words;
     long table[144];
+    SmallTable small_table;
 };
 struct alignas(8) Cap {
     uint cheap;

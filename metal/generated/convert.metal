@@ -3,6 +3,7 @@ namespace fused {
 enum { TARGETS = 2, FACTOR = 3 };
 struct alignas(8) Options {
     uint accumulate;
+    float scale;
     long ignored[2];
 };
 enum { STRIDED = 3, PARTIALS_IN = 4, PARTIALS_OUT = 5, SLOTS = 6 };
@@ -11,7 +12,7 @@ struct alignas(8) Params {
     Operand operands[6];
     Options options;
 };
-static_assert(sizeof(Params) == 1488, "the host disagrees on the size");
+static_assert(sizeof(Params) == 1640, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \
@@ -21,4 +22,5 @@ static_assert(sizeof(Params) == 1488, "the host disagrees on the size");
 #define FUSED_BUFFERS \
     x_buffer, out_buffer, targets_buffer, factor_buffer, partials_in_buffer, partials_out_buffer
 #define FUSED_INSTANCES \
+    FUSED_KERNEL(convert_vectorized, fused::map<fused::Convert<fused::PACK>>) \
     FUSED_KERNEL(convert_strided, fused::map<fused::Convert<1>>)

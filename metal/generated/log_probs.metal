@@ -4,7 +4,7 @@ enum {
     TOKENS = 2, TEMPERATURES = 3, LOG_SUM_EXP = 4, ENTROPY = 5, TOKEN_LOGPROBS = 6,
     TOKEN_RANKS = 7, TOP_LOGPROBS = 8, TOP_IDS = 9, CHUNK_MAXIMA = 10, FINISHED_ROWS = 11
 };
-enum { TOKENS_AT_ONCE = 4, FINISHED_ROW_VALUES = 4 };
+enum { TOKENS_AT_ONCE = 4, SORTED_TOKENS = 255, RUN = 8, FINISHED_ROW_VALUES = 4 };
 struct alignas(8) Options {
     Scaling scaling;
     float before;
@@ -21,7 +21,7 @@ struct alignas(8) Params {
     Operand operands[14];
     Options options;
 };
-static_assert(sizeof(Params) == 1808, "the host disagrees on the size");
+static_assert(sizeof(Params) == 1960, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \

@@ -11,7 +11,7 @@ struct alignas(8) Params {
     Operand operands[7];
     Options options;
 };
-static_assert(sizeof(Params) == 1504, "the host disagrees on the size");
+static_assert(sizeof(Params) == 1656, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \

@@ -42,7 +42,7 @@ struct alignas(8) Params {
     Operand operands[16];
     Options options;
 };
-static_assert(sizeof(Params) == 2056, "the host disagrees on the size");
+static_assert(sizeof(Params) == 2208, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \

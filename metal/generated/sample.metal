@@ -7,8 +7,8 @@ enum {
     OCCURRENCES = 17
 };
 enum {
-    SETTINGS = 7, BINS = 64, BLOCK_THREADS = 512, STEP_TOKENS = 4, HISTOGRAM_BYTES = 16384,
-    MESSAGE_BYTES = 544
+    SETTINGS = 7, WITH_F32_ROW = 1, BINS = 64, BLOCK_THREADS = 512, STEP_TOKENS = 4,
+    HISTOGRAM_BYTES = 16384, MESSAGE_BYTES = 544
 };
 struct alignas(8) Setting {
     float value;
@@ -37,7 +37,7 @@ struct alignas(8) Params {
     Operand operands[20];
     Options options;
 };
-static_assert(sizeof(Params) == 2088, "the host disagrees on the size");
+static_assert(sizeof(Params) == 2240, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \

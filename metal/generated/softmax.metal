@@ -2,7 +2,11 @@
 namespace fused {
 enum {
     GRAD_OUT = 2, QUERY = 3, LENGTHS = 4, SINKS = 5, SLOPES = 6,
-    BIAS = 7, KEEP = 8, DROP = 9, RESULT = 10
+    BIAS = 7, KEEP = 8, DROP = 9, RESULT = 10, GRAD_SINKS = 11
+};
+enum {
+    WITH_FLAGS = 1, WITH_BIAS = 2, WITH_SLOPES = 4, WITH_CAP = 8, WITH_F32_BIAS = 16,
+    WITH_OTHER_DTYPE = 32
 };
 struct alignas(8) Options {
     uint log;
@@ -13,13 +17,13 @@ struct alignas(8) Options {
     long right;
     long queries;
 };
-enum { STRIDED = 11, PARTIALS_IN = 11, PARTIALS_OUT = 12, SLOTS = 13 };
+enum { STRIDED = 11, PARTIALS_IN = 12, PARTIALS_OUT = 13, SLOTS = 14 };
 struct alignas(8) Params {
     Geometry geometry;
-    Operand operands[13];
+    Operand operands[14];
     Options options;
 };
-static_assert(sizeof(Params) == 1776, "the host disagrees on the size");
+static_assert(sizeof(Params) == 1960, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \
@@ -27,13 +31,13 @@ static_assert(sizeof(Params) == 1776, "the host disagrees on the size");
     device uchar* lengths_buffer [[buffer(4)]], device uchar* sinks_buffer [[buffer(5)]], \
     device uchar* slopes_buffer [[buffer(6)]], device uchar* bias_buffer [[buffer(7)]], \
     device uchar* keep_buffer [[buffer(8)]], device uchar* drop_buffer [[buffer(9)]], \
-    device uchar* result_buffer [[buffer(10)]], device uchar* partials_in_buffer [[buffer(11)]], \
-    device uchar* partials_out_buffer [[buffer(12)]], constant fused::Params& params [[buffer(13)]], \
-    constant fused::Dispatch& dispatch [[buffer(14)]]
+    device uchar* result_buffer [[buffer(10)]], device uchar* grad_sinks_buffer [[buffer(11)]], \
+    device uchar* partials_in_buffer [[buffer(12)]], device uchar* partials_out_buffer [[buffer(13)]], \
+    constant fused::Params& params [[buffer(14)]], constant fused::Dispatch& dispatch [[buffer(15)]]
 #define FUSED_BUFFERS \
     x_buffer, out_buffer, grad_out_buffer, query_buffer, lengths_buffer, sinks_buffer, \
-    slopes_buffer, bias_buffer, keep_buffer, drop_buffer, result_buffer, partials_in_buffer, \
-    partials_out_buffer
+    slopes_buffer, bias_buffer, keep_buffer, drop_buffer, result_buffer, grad_sinks_buffer, \
+    partials_in_buffer, partials_out_buffer
 #define FUSED_INSTANCES \
     FUSED_KERNEL(softmax_vectorized, fused::reduce_and_store<fused::Softmax<fused::PACK>, 2>) \
     FUSED_KERNEL(softmax_strided, fused::reduce_and_store<fused::Softmax<1>, 2>) \

@@ -24,7 +24,11 @@ template <int Pack> struct Convert {
     }
 
     METAL_FUNC Inputs load(ThreadMap<N>) const { return Inputs{}; }
-    METAL_FUNC float finalize() const { return cx->has(FACTOR) ? float(cx->floats(FACTOR)[0]) : 1.0f; }
+
+    METAL_FUNC float finalize() const {
+        return (cx->has(FACTOR) ? float(cx->floats(FACTOR)[0]) : 1.0f) * cx->options().scale;
+    }
+
     METAL_FUNC float fill_value() const { return 0.0f; }
 
     METAL_FUNC void store(Inputs, ThreadMap<N> map, float factor) const {

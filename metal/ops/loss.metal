@@ -60,6 +60,7 @@ template <int Pack> struct Loss {
 
     METAL_FUNC float exp_scale() const { return cx->options().scaling.unit * LOG_E; }
     METAL_FUNC bool is_soft() const { return cx->options().soft; }
+    METAL_FUNC float row_weight() const { return cx->has(ROW_WEIGHTS) ? row.per_row(*cx, ROW_WEIGHTS).get(0) : 1.0f; }
 
     METAL_FUNC bool has_z_loss(State state) const {
         return cx->options().z_loss != 0.0f && state.softmax.rest != -1.0f;
@@ -144,7 +145,7 @@ template <int Pack> struct Loss {
         if (!valid) result.hard_weight = not_a_number();
         else if (cx->has(WEIGHTS) && cx->options().ids) result.hard_weight *= cx->floats(WEIGHTS)[target];
 
-        float grad_out = options.grad_scale;
+        float grad_out = options.grad_scale * row_weight();
         if (cx->has(GRAD_OUT)) grad_out *= row.per_row(*cx, GRAD_OUT).get(0);
         result.loss_factor = cx->has(LOSS_FACTOR) ? grad_out * cx->floats(LOSS_FACTOR)[0] : grad_out;
         if (has_z_loss(state)) {
@@ -159,7 +160,7 @@ template <int Pack> struct Loss {
         if (cx->has(SUMMARY)) write_state(cx->words(SUMMARY), row.index, state);
         if (!cx->has(LOSSES)) return;
 
-        const float shrink = cx->options().shrink;
+        const float shrink = cx->options().shrink * row_weight();
         float loss = state.softmax.log_sum_exp(cx->options().scaling.unit);
         float z_loss = 0.0f;
         if (!valid) {
@@ -170,8 +171,8 @@ template <int Pack> struct Loss {
                 mul_no_nan(result.hard_weight, gap(state.softmax.base(), capped(state.target_logit).value)) +
                 state.gap_sum;
             // The last term is a plain product, so that a NaN propagates even if the weights are 0.
-            loss = fma(
-                gap_sum, shrink / SHRINK, (result.hard_weight + state.soft_sum) * shrink * state.softmax.log_sum());
+            loss = mul_no_nan(shrink / SHRINK, gap_sum) +
+                (result.hard_weight + state.soft_sum) * shrink * state.softmax.log_sum();
         }
         if (cx->has(Z_LOSSES)) cx->floats(Z_LOSSES)[row.index] = z_loss;
         else loss += z_loss;

@@ -6,7 +6,7 @@ constant constexpr float LOWEST = -3.402823466e38f;
 
 // What turns a row's scores into probabilities or log-probabilities.
 struct Finalized {
-    float base, inverse, log_sum;
+    float base, inverse, log_sum, sink_probability;
 };
 
 // The scores z of a split of a row, with −inf at masked positions.
@@ -73,7 +73,7 @@ struct Scores {
     }
 
     METAL_FUNC Finalized finalize(OnlineSoftmax state) const {
-        Finalized finalized = Finalized{state.base(), state.inverse(), state.log_sum()};
+        Finalized finalized = Finalized{state.base(), state.inverse(), state.log_sum(), 0.0f};
         if (!cx->has(SINKS) || state.rest == -1.0f) return finalized;
 
         const float sink = row.per_row(*cx, SINKS).get(0);
@@ -83,6 +83,7 @@ struct Scores {
         const float ratio = precise::exp2(-fabs(sink_above_max) * LOG_E);
         const float rest = sink_above_max > 0.0f ? (1.0f + state.rest) * ratio : state.rest + ratio;
         finalized.inverse = (sink_above_max > 0.0f ? ratio : 1.0f) / (1.0f + rest);
+        finalized.sink_probability = (sink_above_max > 0.0f ? 1.0f : ratio) / (1.0f + rest);
         finalized.log_sum = fmax(sink_above_max, 0.0f) + log_one_plus(rest);
         return finalized;
     }
@@ -144,7 +145,7 @@ template <int Pack> struct SoftmaxGradient {
     };
 
     struct Result {
-        float base, inverse, sum;
+        float base, inverse, sum, sink_gradient;
     };
 
     thread const Context* cx;
@@ -181,10 +182,15 @@ template <int Pack> struct SoftmaxGradient {
 
     METAL_FUNC Result finalize(State state) const {
         const Finalized finalized = scores.finalize(state.softmax);
-        return Result{finalized.base, finalized.inverse, state.sum * finalized.inverse};
+        const float sum = state.sum * finalized.inverse;
+        const float sink_gradient = -mul_no_nan(finalized.sink_probability, cx->options().log ? state.sum : sum);
+        return Result{finalized.base, finalized.inverse, sum, sink_gradient};
     }
 
-    METAL_FUNC void write_row_results(Result) const {}
+    METAL_FUNC void write_row_results(Result result) const {
+        if (cx->has(GRAD_SINKS)) cx->floats(GRAD_SINKS)[scores.row.index] = result.sink_gradient;
+    }
+
     METAL_FUNC float fill_value() const { return 0.0f; }
 
     METAL_FUNC void store(Inputs inputs, ThreadMap<N> map, Result result) const {

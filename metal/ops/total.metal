@@ -61,7 +61,7 @@ template <int Pack> struct Total {
         else weight_bound = fmin(weight_bound, fmax(fabs(get_or(X, col, 0.0f)), 1e-20f * weight)) + options.smoothing;
         const float z_loss_grad =
             2.0f * precise::sqrt(float(options.z_loss)) * precise::sqrt(get_or(Z_LOSSES, col, 0.0f));
-        const float max_grad = fabs(get_or(GRAD_OUT, col, 1.0f)) *
+        const float max_grad = fabs(get_or(GRAD_OUT, col, 1.0f) * get_or(ROW_WEIGHTS, col, 1.0f)) *
             fma(fabs(given_factor(LOSS_AT)), weight_bound, given_factor(Z_LOSS_AT) * z_loss_grad);
         return isfinite(max_grad) ? max_grad : 0.0f;
     }

@@ -27,7 +27,7 @@ pub trait Kernel: Described + CpuKernel + GpuKernel {}
 impl<K: Described + CpuKernel + GpuKernel> Kernel for K {}
 
 /// Implemented by Candle's storage type for each device.
-pub trait Backend: BackendStorage {
+pub trait Backend: BackendStorage<Device: BackendDevice<Storage = Self>> {
     /// Whether a walk can add up its rows' results, which saves a pass over them.
     const SUMS_ROWS: bool = false;
 

@@ -97,6 +97,8 @@ pub fn ln_1p_parts<V: Vector>(x: V) -> (V, V) {
     let twos = (sum * V::splat(SQRT_2)).exponent();
     let (shrink, _) = (V::zero() - twos).split();
     let fraction = twos.if_eq(V::zero(), x, sum.scale(shrink) - V::one());
+    // `scale` may have dropped a NaN.
+    let fraction = x.mul_add(V::zero(), fraction);
     let s = fraction / (fraction + V::splat(2.));
     let series = polynomial(s * s, &LOGARITHM[..if V::IS_F64 { 11 } else { 5 }]);
     let low = s.mul_add(series, twos * V::splat(LN_2 - LN_2_HIGH));

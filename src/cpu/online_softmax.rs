@@ -5,7 +5,7 @@
 
 use super::dense::try_map;
 use super::math::{exp2, ln_1p_parts, underflow};
-use super::simd::Vector;
+use super::simd::{Vector, enabled};
 use super::view::{Buffer, Prefetch};
 use super::walk::Tile;
 use crate::job::{OUT, X};
@@ -180,8 +180,8 @@ pub fn try_store_exps<V: Vector>(tile: &Tile, base: &V, rate: &V, factor: &V) ->
     try_map(
         tile,
         [X, OUT],
-        &[*base, *rate, *factor],
+        &[*base, *rate, *factor, enabled!(factor.least_factor())],
         #[inline(always)]
-        |[x], [base, rate, factor]| exp2((x - base) * rate) * factor,
+        |[x], [base, rate, factor, least]| exp2((x - base) * rate).flush_below(least) * factor,
     )
 }

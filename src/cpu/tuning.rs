@@ -9,6 +9,8 @@ pub const LONG_TILE: usize = 512;
 pub const KEPT_ROW: usize = 2 * PER_THREAD;
 /// The columns in a chunk of a long column reduce. Each is a stream for the hardware prefetcher.
 pub const STREAMS: usize = 128;
+/// The short segments in a tile. Each is a stream too, and none is longer than a vector.
+pub const JOINED_SEGMENTS: usize = 16;
 /// The elements whose input and output fit the L2 cache together.
 pub const CACHED: usize = 1 << 16;
 /// The prefetch distance along a row: enough to cover the memory's latency.

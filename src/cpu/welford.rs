@@ -38,7 +38,7 @@ impl<V: Vector> Welford<V> {
     pub fn of(tile: &Tile, x: &mut [V], spare: &mut Buffer<V>) -> Self {
         let [high, low, squares] = centred(tile, x);
         let state = Self {
-            count: tile.cols,
+            count: tile.row_len(),
             high: high * V::splat(QUARTER),
             low: low * V::splat(QUARTER),
             squares,
@@ -109,7 +109,7 @@ fn deviations<V: Vector>(tile: &Tile, x: &mut [V], centre: &V, ahead: Ahead) -> 
 /// Where that is far from the mean they cancel, and only find the centre for a second pass.
 #[inline(always)]
 fn centred<V: Vector>(tile: &Tile, x: &mut [V]) -> [V; 3] {
-    let share = V::one() / V::splat(tile.cols as f64);
+    let share = V::one() / V::splat(tile.row_len() as f64);
     let mut pivot = x[0];
     if !tile.tiling.column_reduce {
         // The lanes past the last row repeat it, as they do in a sum.

@@ -1,6 +1,7 @@
 //! The CUDA driver: it loads and launches the kernels of `cuda/`.
 
 mod config;
+mod cublas;
 mod kernels;
 mod launch;
 pub mod product;

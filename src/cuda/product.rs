@@ -1,21 +1,14 @@
-//! The matrix product, by cuBLASLt. Unlike Candle's handle, it can take alpha from device memory
-//! without a change of mode that other threads would see.
+//! The matrix product on CUDA.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{LazyLock, Mutex, PoisonError};
 
-use candle_core::cuda::cudarc::cublaslt::result::{self as lt, CublasError};
-use candle_core::cuda::cudarc::cublaslt::sys::{
-    self, cublasComputeType_t as Compute, cublasLtMatmulDescAttributes_t as Setting,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType_t as Type,
-};
+use candle_core::backend::BackendStorage;
 use candle_core::cuda::{CudaDevice, CudaStorage};
 use candle_core::{DType, Layout, Result};
 
+use super::cublas::{Gemm, Matrix, handle};
 use super::stream::Uses;
 use crate::error::error;
-
 use crate::job::acc_dtype;
 use crate::job::product::Product;
 
@@ -25,23 +18,22 @@ thread_local! {
     pub static POISONS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-type Outcome<T> = std::result::Result<T, CublasError>;
+/// cuBLAS falls to kernels that take many times as long, unless each dense dim is a multiple of this.
+const ALIGNMENT: usize = 8;
+/// Below this, the launch of a tail takes longer than those kernels lose.
+const LEAST_BODY: usize = 256;
 
 pub fn multiply(op: &str, device: &CudaDevice, product: &mut Product<CudaStorage>) -> Result<()> {
     let stream = device.cuda_stream();
     let mut uses = Uses::new(&stream)?;
-    let dtype = product.a.dtype();
-    let matrix = |base: u64, layout: &Layout| Matrix::new(base, layout, dtype);
+    let (dtype, out_dtype) = (product.a.dtype(), product.out.dtype());
+    let (a, b) = (uses.read(product.a.storage)?, uses.read(product.b.storage)?);
+    let out = uses.write(product.out)?;
+    let workspace = (uses.scratch(product.workspace)?, product.workspace);
 
-    // cuBLAS goes by columns, so it computes outᵀ = bᵀ · aᵀ.
-    let matrices = [
-        matrix(uses.read(product.b.storage)?, product.b.layout),
-        matrix(uses.read(product.a.storage)?, product.a.layout),
-        matrix(uses.write(product.out)?, product.out_layout),
-    ];
-    let beta = u8::from(product.accumulate);
-    let (singles, doubles) = ([1., f32::from(beta)], [1., f64::from(beta)]);
-    let scalars: [*const c_void; 2] = match product.factors {
+    // Alpha, and the betas that replace and that accumulate.
+    let (singles, doubles) = ([1f32, 0., 1.], [1f64, 0., 1.]);
+    let [alpha, zero, one]: [*const c_void; 3] = match product.factors {
         Some((factors, places)) => {
             let table = uses.read(factors)? as usize;
             places.map(|place| (table + place * acc_dtype(dtype).size_in_bytes()) as _)
@@ -49,245 +41,80 @@ pub fn multiply(op: &str, device: &CudaDevice, product: &mut Product<CudaStorage
         None if dtype == DType::F64 => doubles.each_ref().map(|it| std::ptr::from_ref(it).cast()),
         None => singles.each_ref().map(|it| std::ptr::from_ref(it).cast()),
     };
-    let gemm = Gemm {
-        dtype,
-        matrices,
-        scalars,
-        scalars_on_device: product.factors.is_some(),
-        workspace: (uses.scratch(product.workspace)?, product.workspace),
-    };
     #[cfg(feature = "test-hooks")]
     if POISONS.get() {
         use candle_core::cuda::{WrapErr, cudarc::driver::result::memset_d8_async};
-        let out = &gemm.matrices[2];
-        let bytes = out.columns as usize * out.column_stride as usize * dtype.size_in_bytes();
+        let out = Matrix::new(out, product.out_layout, out_dtype);
+        let bytes = out.columns as usize * out.column_stride as usize * out_dtype.size_in_bytes();
         // A result that starts further on may have finished columns between its rows.
         let is_whole =
             out.column_stride as u64 == out.column_len || product.out_layout.start_offset() == 0;
         let fresh = (
             out.address,
-            if is_whole && !product.accumulate {
-                bytes
-            } else {
-                0
-            },
+            usize::from(is_whole && !product.accumulate) * bytes,
         );
-        for (address, bytes) in [fresh, gemm.workspace].into_iter().filter(|it| it.1 > 0) {
+        for (address, bytes) in [fresh, workspace].into_iter().filter(|it| it.1 > 0) {
             // SAFETY: both are about to be written, and the result's storage pads its last row too.
             unsafe { memset_d8_async(address, 0xff, bytes, stream.cu_stream()) }.w()?;
         }
     }
-    let handle = handle(stream.context().ordinal());
-    // SAFETY: the matrices, the scalars and the workspace outlast the product on this stream.
-    let outcome =
-        handle.and_then(|handle| unsafe { gemm.queue(handle, stream.cu_stream().cast()) });
-    outcome.map_err(|cause| error(op, format!("the matrix product failed: {cause}")))
-}
 
-/// One for each GPU, for good. Threads and streams may share it.
-fn handle(ordinal: usize) -> Outcome<sys::cublasLtHandle_t> {
-    static HANDLES: LazyLock<Mutex<HashMap<usize, usize>>> = LazyLock::new(Mutex::default);
-    let mut handles = HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
-    let handle = match handles.get(&ordinal) {
-        Some(&handle) => handle,
-        None => lt::create_handle()? as usize,
-    };
-    handles.insert(ordinal, handle);
-    Ok(handle as _)
-}
-
-/// The transpose of a matrix, as cuBLAS sees it: dense columns, which it may have to transpose.
-struct Matrix {
-    address: u64,
-    column_len: u64,
-    columns: u64,
-    column_stride: i64,
-    transpose: bool,
-}
-
-impl Matrix {
-    fn new(base: u64, layout: &Layout, dtype: DType) -> Self {
-        let (dims, strides) = (layout.dims(), layout.stride());
-        let transpose = strides[1] != 1 || strides[0] < dims[1];
-        let (dense, other) = if transpose { (0, 1) } else { (1, 0) };
-        Self {
-            address: base + (layout.start_offset() * dtype.size_in_bytes()) as u64,
-            column_len: dims[dense] as u64,
-            columns: dims[other] as u64,
-            column_stride: strides[other] as i64,
-            transpose,
-        }
-    }
-
-    fn alignment(&self) -> u32 {
-        1 << (self.address | 256).trailing_zeros()
-    }
-}
-
-struct Gemm {
-    dtype: DType,
-    /// The two factors and the result.
-    matrices: [Matrix; 3],
-    /// Alpha and beta.
-    scalars: [*const c_void; 2],
-    scalars_on_device: bool,
-    workspace: (u64, usize),
-}
-
-/// One of cuBLASLt's descriptors, and the function that destroys it.
-struct Owned<T: Copy>(T, unsafe fn(T) -> Outcome<()>);
-
-impl<T: Copy> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: this is the only owner, and cuBLASLt has read the descriptor by now.
-        let _ = unsafe { self.1(self.0) };
-    }
-}
-
-impl Gemm {
-    /// # Safety
-    ///
-    /// Every address must be valid until the product has run.
-    unsafe fn queue(
-        &self,
-        handle: sys::cublasLtHandle_t,
-        stream: sys::cudaStream_t,
-    ) -> Outcome<()> {
-        let (data, compute, scale) = match self.dtype {
-            DType::F64 => (
-                Type::CUDA_R_64F,
-                Compute::CUBLAS_COMPUTE_64F,
-                Type::CUDA_R_64F,
-            ),
-            DType::F16 => (
-                Type::CUDA_R_16F,
-                Compute::CUBLAS_COMPUTE_32F,
-                Type::CUDA_R_32F,
-            ),
-            DType::BF16 => (
-                Type::CUDA_R_16BF,
-                Compute::CUBLAS_COMPUTE_32F,
-                Type::CUDA_R_32F,
-            ),
-            // As the layer that this replaces would.
-            _ if candle_core::cuda::gemm_reduced_precision_f32() => (
-                Type::CUDA_R_32F,
-                Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
-                Type::CUDA_R_32F,
-            ),
-            _ => (
-                Type::CUDA_R_32F,
-                Compute::CUBLAS_COMPUTE_32F,
-                Type::CUDA_R_32F,
-            ),
-        };
-        let layout = |matrix: &Matrix| {
-            let layout = lt::create_matrix_layout(
-                data,
-                matrix.column_len,
-                matrix.columns,
-                matrix.column_stride,
-            );
-            layout.map(|layout| Owned(layout, lt::destroy_matrix_layout))
-        };
-        let [a, b, c] = &self.matrices;
-        let layouts = [layout(a)?, layout(b)?, layout(c)?];
-        let [a_layout, b_layout, c_layout] = layouts.each_ref().map(|layout| layout.0);
-
-        let operation = Owned(
-            lt::create_matmul_desc(compute, scale)?,
-            lt::destroy_matmul_desc,
-        );
-        for (setting, on) in [
-            (Setting::CUBLASLT_MATMUL_DESC_TRANSA, a.transpose),
-            (Setting::CUBLASLT_MATMUL_DESC_TRANSB, b.transpose),
-            (
-                Setting::CUBLASLT_MATMUL_DESC_POINTER_MODE,
-                self.scalars_on_device,
-            ),
-        ] {
-            let value = i32::from(on);
-            // SAFETY: each of these is an i32, in which 1 means transposed, or on the device.
-            unsafe {
-                lt::set_matmul_desc_attribute(operation.0, setting, (&raw const value).cast(), 4)
-            }?;
-        }
-
-        let preferences = Owned(lt::create_matmul_pref()?, lt::destroy_matmul_pref);
-        let prefer = |preference, bytes: &[u8]| {
-            // SAFETY: cuBLASLt checks the size against the preference.
-            unsafe {
-                lt::set_matmul_pref_attribute(
-                    preferences.0,
-                    preference,
-                    bytes.as_ptr().cast(),
-                    bytes.len(),
-                )
-            }
-        };
-        let (workspace, workspace_bytes) = self.workspace;
-        prefer(
-            Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-            &(workspace_bytes as u64).to_ne_bytes(),
-        )?;
-        // Partial sums in the output's dtype would be rounded to a half.
-        let f32_sums =
-            sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-        for (preference, value) in [
-            (
-                Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                f32_sums,
-            ),
-            (
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-                a.alignment(),
-            ),
-            (
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                b.alignment(),
-            ),
-            (
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-                c.alignment(),
-            ),
-            (
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
-                c.alignment(),
-            ),
-        ] {
-            prefer(preference, &value.to_ne_bytes())?;
-        }
-
-        let [alpha, beta] = self.scalars;
-        // SAFETY: the descriptors are alive, and the caller vouches for the addresses.
-        unsafe {
-            let choice = lt::get_matmul_algo_heuristic(
-                handle,
-                operation.0,
-                a_layout,
-                b_layout,
-                c_layout,
-                c_layout,
-                preferences.0,
-            )?;
-            lt::matmul(
-                handle,
-                operation.0,
+    let failed = |cause| error(op, format!("the matrix product failed: {cause}"));
+    let handle = handle(stream.context().ordinal()).map_err(failed)?;
+    let layouts = [product.a.layout, product.b.layout, product.out_layout];
+    for ([a_part, b_part, out_part], continues) in aligned_parts(layouts)? {
+        let gemm = Gemm {
+            // cuBLAS goes by columns, so it computes outᵀ = bᵀ · aᵀ.
+            matrices: [
+                Matrix::new(b, &b_part, dtype),
+                Matrix::new(a, &a_part, dtype),
+                Matrix::new(out, &out_part, out_dtype),
+            ],
+            scalars: [
                 alpha,
-                beta,
-                a.address as _,
-                a_layout,
-                b.address as _,
-                b_layout,
-                c.address as _,
-                c_layout,
-                c.address as _,
-                c_layout,
-                &choice.algo,
-                workspace as _,
-                workspace_bytes,
-                stream,
-            )
-        }
+                if product.accumulate || continues {
+                    one
+                } else {
+                    zero
+                },
+            ],
+            scalars_on_device: product.factors.is_some(),
+            workspace,
+        };
+        // SAFETY: the matrices, the scalars and the workspace outlast the product on this stream.
+        unsafe { gemm.queue(handle, stream.cu_stream().cast()) }.map_err(failed)?;
     }
+    Ok(())
+}
+
+/// The product as it is, or cut into a short tail and an aligned body along the longest dense dim. With
+/// each part comes whether it adds to the one before.
+fn aligned_parts(layouts: [&Layout; 3]) -> Result<Vec<([Layout; 3], bool)>> {
+    // For the rows, the columns and the sum: the two matrices that have that dim, and where.
+    const DIMS: [[(usize, usize); 2]; 3] = [[(0, 0), (2, 0)], [(1, 1), (2, 1)], [(0, 1), (1, 0)]];
+    let whole = layouts.map(Layout::clone);
+    let len = |places: &[(usize, usize); 2]| layouts[places[0].0].dims()[places[0].1];
+    let is_dense = |&(matrix, dim): &(usize, usize)| layouts[matrix].stride()[dim] == 1;
+    let is_aligned = |&stride: &usize| stride == 1 || stride.is_multiple_of(ALIGNMENT);
+    let may_gain = layouts.iter().flat_map(|it| it.stride()).all(is_aligned);
+    let uneven = DIMS.iter().filter(|places| {
+        len(places) > LEAST_BODY && len(places) % ALIGNMENT != 0 && places.iter().any(is_dense)
+    });
+    let Some(places) = uneven.max_by_key(|places| len(places)).filter(|_| may_gain) else {
+        return Ok(vec![(whole, false)]);
+    };
+    let part = |start: usize, len: usize| -> Result<[Layout; 3]> {
+        let mut part = whole.clone();
+        for &(matrix, dim) in places {
+            part[matrix] = part[matrix].narrow(dim, start, len)?;
+        }
+        Ok(part)
+    };
+    // The tail is first, so that the large sum is rounded only once.
+    let tail = len(places) % ALIGNMENT;
+    let body = len(places) - tail;
+    Ok(vec![
+        (part(body, tail)?, false),
+        (part(0, body)?, *places == DIMS[2]),
+    ])
 }

@@ -28,10 +28,9 @@ pub struct Entry {
     pub instances: &'static [(&'static [DType], Access, OptionSet, usize, usize)],
     /// The accumulators that one row's state fits in: with no options, and with any.
     pub state_values: [usize; 2],
-    /// The operands that a thread holds a fragment of, from the fold to the store.
-    pub inputs: usize,
-    /// Whether those fragments hold accumulators where there are options, rather than as they lie in memory.
-    pub holds_acc: bool,
+    /// What a thread holds of a column from the fold to the store: the bytes of one or two values, given
+    /// the options and the bytes of an input element.
+    pub held_bytes: fn(OptionSet, usize) -> [usize; 2],
     #[cfg(feature = "cuda")]
     pub fatbin: &'static Fatbin<[u8]>,
 }
@@ -69,15 +68,26 @@ pub enum Access {
     Vectorized,
     /// The same, for rows that a warp holds in one fragment each, and that are adjacent in the output.
     Short,
+    /// Single elements, of a row that one thread holds in one fragment.
+    TinyStrided,
+    /// The same for wider rows, which pays only where adjacent threads read adjacent elements.
+    TinyColumns,
+    /// The same in packs, which must be whole and aligned.
+    TinyVectorized,
 }
 
-/// Which of the options that cost something for each element are compiled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum OptionSet {
-    None,
-    /// A few that earn variants of their own, which need fewer registers.
-    Common,
-    All,
+/// Which of the options that cost something for each element are compiled in: the `WITH_` bits of the
+/// kernel's description. With fewer, a variant needs fewer registers.
+pub type OptionSet = usize;
+
+pub const WITH_NONE: OptionSet = 0;
+/// It also has the options that are too rare for a bit of their own.
+pub const WITH_ALL: OptionSet = 255;
+
+/// The set of the options whose condition holds.
+pub fn option_set<const N: usize>(options: [(OptionSet, bool); N]) -> OptionSet {
+    let wanted = options.into_iter().filter(|option| option.1);
+    wanted.fold(WITH_NONE, |set, option| set | option.0)
 }
 
 pub const F32: &[DType] = &[DType::F32];
@@ -103,7 +113,7 @@ impl Entry {
 
     pub fn most_options(&self) -> OptionSet {
         let sets = self.instances.iter().map(|instance| instance.2);
-        sets.max().unwrap_or(OptionSet::None)
+        sets.max().unwrap_or(WITH_NONE)
     }
 
     /// The instance with the fewest options that will do, with this access or a more general one.
@@ -111,8 +121,8 @@ impl Entry {
         let fitting = self
             .instances
             .iter()
-            .filter(|it| it.0.contains(&dtype) && it.1 == access && it.2 >= options);
-        let Some(&(_, _, options, packs, _)) = fitting.min_by_key(|instance| instance.2) else {
+            .filter(|it| it.0.contains(&dtype) && it.1 == access && it.2 & options == options);
+        let Some(&(_, _, options, packs, _)) = fitting.min_by_key(|it| it.2.count_ones()) else {
             return match access {
                 Access::Short => self.instance(dtype, Access::Vectorized, options),
                 Access::Strided => unreachable!("{} has no instance for {dtype:?}", self.name),
@@ -120,22 +130,20 @@ impl Entry {
             };
         };
         let bytes = dtype.size_in_bytes();
-        let (pack, rows) = match access {
+        let (pack, rows) = match access.thread_map() {
             Access::Strided => (1, 1),
             Access::RowPacked => (1, 8 / bytes),
-            Access::Vectorized | Access::Short => (16 / bytes, 1),
+            _ => (16 / bytes, 1),
         };
-        let held = if self.holds_acc && options != OptionSet::None {
-            bytes.max(4)
-        } else {
-            bytes
-        };
+        let held = (self.held_bytes)(options, bytes)
+            .into_iter()
+            .filter(|&bytes| bytes > 0);
         let fragment = FragmentShape {
             pack,
             packs,
-            cached_bytes: self.inputs * packs * (pack * rows * held).max(4),
+            cached_bytes: held.map(|bytes| packs * (pack * rows * bytes).max(4)).sum(),
             rows,
-            state_values: rows * self.state_values[usize::from(options != OptionSet::None)],
+            state_values: rows * self.state_values[usize::from(options != WITH_NONE)],
         };
         Variant {
             entry: self,
@@ -148,12 +156,28 @@ impl Entry {
 }
 
 impl Access {
+    /// The one whose thread map it has.
+    pub fn thread_map(self) -> Self {
+        match self {
+            Self::TinyStrided | Self::TinyColumns => Self::Strided,
+            Self::TinyVectorized => Self::Vectorized,
+            other => other,
+        }
+    }
+
+    pub fn is_tiny(self) -> bool {
+        self != self.thread_map()
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Strided => "strided",
             Self::RowPacked => "row_packed",
             Self::Vectorized => "vectorized",
             Self::Short => "short",
+            Self::TinyStrided => "tiny_strided",
+            Self::TinyColumns => "tiny_columns",
+            Self::TinyVectorized => "tiny_vectorized",
         }
     }
 }
@@ -162,9 +186,9 @@ impl Variant {
     /// Its name in the CUDA source: the entry's, the dtype, the access and any options.
     pub fn name(&self) -> String {
         let options = match self.options {
-            OptionSet::None => "",
-            OptionSet::Common => "_common",
-            OptionSet::All => "_all",
+            WITH_NONE => String::new(),
+            WITH_ALL => "_all".to_owned(),
+            bits => format!("_with_{bits}"),
         };
         format!(
             "{}_{}_{}{options}",
@@ -184,8 +208,7 @@ macro_rules! entry {
             file: "",
             instances: &[],
             state_values: [1, 1],
-            inputs: 1,
-            holds_acc: false,
+            held_bytes: |_, bytes| [bytes, 0],
             #[cfg(feature = "cuda")]
             fatbin: {
                 use $crate::gpu::entry::Fatbin;

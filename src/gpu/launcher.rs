@@ -3,9 +3,10 @@
 use candle_core::{DType, Result};
 
 use super::device::{Bind, Buffer, Device, Launch};
-use super::entry::{Access, Entry, OptionSet, Program, Variant};
+use super::entry::{Access, Entry, OptionSet, Program, Variant, WITH_NONE};
 use super::params::{Geometry, Operand, Params};
 use super::plan::Limits;
+use super::subrows;
 use super::tuning::Tuning;
 use crate::error::{ensure, error};
 use crate::job::fields::Field;
@@ -16,6 +17,11 @@ pub trait GpuKernel {
     #[allow(dead_code, reason = "only Metal compiles at run time")]
     fn program(&self) -> &'static Program;
 
+    /// Whether all that it launches for a job with segments is one walk, which may then be over subrows.
+    fn takes_subrows(&self) -> bool {
+        false
+    }
+
     fn launch(&self, gpu: &mut Launcher) -> Result<()>;
 }
 
@@ -24,6 +30,8 @@ pub struct Launcher<'a> {
     pub tuning: Tuning,
     /// Of the next launch.
     pub geometry: Geometry,
+    /// How many of the job's rows make one row of the result.
+    pub(super) subrows: usize,
     pub(super) device: &'a mut dyn Device,
     operands: Vec<Operand>,
     buffers: Vec<Option<Buffer>>,
@@ -47,10 +55,17 @@ pub fn run<'a, B>(
             Memory::None => None,
         };
     }
+    let tuning = Tuning::current();
+    let over_subrows = subrows::job(job, &tuning).filter(|_| kernel.takes_subrows());
+    let (job, subrows) = match &over_subrows {
+        Some(over_subrows) => (over_subrows, job.rows.run.size),
+        None => (job, 1),
+    };
     let operands = (0..slots).map(|slot| Operand::of(job, slot));
     kernel.launch(&mut Launcher {
         job,
-        tuning: Tuning::current(),
+        tuning,
+        subrows,
         geometry: Geometry::new(job, &job.rows)?,
         device,
         operands: operands.chain([Operand::default(); 2]).collect(),
@@ -63,7 +78,7 @@ impl Launcher<'_> {
     pub fn function(&self, entry: &'static Entry, dtype: DType) -> Result<(Variant, Limits)> {
         let variant = self
             .device
-            .variant(entry, dtype, Access::Strided, OptionSet::None);
+            .variant(entry, dtype, Access::Strided, WITH_NONE);
         Ok((variant, self.device.limits(&variant)?))
     }
 

@@ -10,6 +10,7 @@ mod launcher;
 pub mod params;
 pub mod plan;
 mod request;
+mod subrows;
 pub mod tuning;
 mod walk;
 

@@ -2,11 +2,13 @@
 
 use candle_core::{DType, Result};
 
+use super::plan::RowGroup;
 use crate::error::ensure;
 use crate::job::fields::{Encoded, Field, fields};
 use crate::job::{Axis, Binding, Form, Job, Rows};
 
 const TABLE_WORDS: usize = 144;
+const SMALL_TABLE_SLOTS: usize = 10;
 
 /// A dtype's code is its place here, from 1.
 pub const DTYPES: [DType; 8] = {
@@ -70,6 +72,8 @@ fields! {
         phases: Phases,
         /// The partial states of a row that there are to gather.
         partials: u32,
+        /// If above 1, this many consecutive rows gather the same ones.
+        subrows: u32,
         /// Of one block, with its logarithm and `2^24` over it, both rounded up.
         threads_per_row: u32,
         threads_log2: u32,
@@ -87,6 +91,43 @@ fields! {
         rank: u32,
         entry_words: u32,
         table: StrideTable,
+        small_table: SmallTable,
+    }
+}
+
+fields! {
+    /// The same table for up to three dims, innermost first, whose strides and size fit 31 bits.
+    SmallTable {
+        fits: bool,
+        /// Of the two inner dims. A division by one is a multiplication and a shift.
+        sizes: [u32; 2],
+        multipliers: [u32; 2],
+        shifts: [u32; 2],
+        /// Three for each slot.
+        strides: [u32; 3 * SMALL_TABLE_SLOTS],
+    }
+}
+
+impl SmallTable {
+    fn new<'a>(innermost_first: impl Iterator<Item = &'a Axis>, slots: usize) -> Option<Self> {
+        let (mut table, mut count) = (Self::default(), 1usize);
+        for (dim, axis) in innermost_first.enumerate() {
+            count = count
+                .checked_mul(axis.size)
+                .filter(|&count| count < 1 << 31 && dim < 3)?;
+            for slot in 0..slots {
+                *table.strides.get_mut(3 * slot + dim)? = axis.strides[slot].try_into().ok()?;
+            }
+            if dim < 2 && axis.size > 0 {
+                let shift = 31 + axis.size.next_power_of_two().ilog2();
+                table.multipliers[dim] = (1u64 << shift).div_ceil(axis.size as u64) as u32;
+                (table.sizes[dim], table.shifts[dim]) = (axis.size as u32, shift);
+            }
+        }
+        Some(Self {
+            fits: true,
+            ..table
+        })
     }
 }
 
@@ -139,20 +180,29 @@ impl Geometry {
             "a GPU takes at most {most} dims that cannot be merged with a neighbour, got {rank}: \
              make the arguments contiguous"
         );
+        let axes = rows.outer.iter().chain(&rows.segments);
         let mut geometry = Self {
+            small_table: SmallTable::new(axes.clone().rev(), words - 1).unwrap_or_default(),
             segments: rows.segment_count() as u64,
             cols: rows.run.size,
             rank: rank as u32,
             entry_words: words as u32,
             ..Self::default()
         };
-        let axes = rows.outer.iter().chain(&rows.segments);
         for (entry, axis) in geometry.table.0.chunks_mut(words).zip(axes) {
             let bytes = |value: usize| (value as i64).to_ne_bytes();
             entry[0] = bytes(axis.size);
             (1..words).for_each(|word| entry[word] = bytes(axis.strides[word - 1]));
         }
         Ok(geometry)
+    }
+
+    pub fn set_group(&mut self, group: RowGroup) {
+        self.threads_per_row = group.threads_per_row as u32;
+        self.threads_log2 = group.threads_per_row.next_power_of_two().ilog2();
+        self.threads_reciprocal = (1usize << 24).div_ceil(group.threads_per_row) as u32;
+        self.adjacent_rows_log2 = group.adjacent_rows.ilog2();
+        self.rows_per_block = group.rows_per_block() as u32;
     }
 }
 

@@ -3,7 +3,7 @@
 use candle_core::DType;
 
 use super::device::Device;
-use super::entry::{Access, Body, Entry, OptionSet, Variant};
+use super::entry::{Access, Body, Entry, OptionSet, Variant, WITH_NONE};
 use super::plan::{SECTOR_PACKS, WARP, Workload};
 use super::tuning::Tuning;
 use crate::job::{Axis, Job, OUT, X};
@@ -18,6 +18,8 @@ pub struct Request {
     pub elementwise: &'static [usize],
     pub may_vectorize: bool,
     pub may_pack_rows: bool,
+    /// Whether one thread may take a whole row, in one launch.
+    pub may_be_tiny: bool,
     /// How far a row reads to either side of some column, if that is limited.
     pub window: [Option<usize>; 2],
     /// Whether the row is read for its state.
@@ -37,10 +39,11 @@ impl Request {
         Self {
             entry,
             dtype: None,
-            options: OptionSet::None,
+            options: WITH_NONE,
             elementwise: &[X, OUT],
             may_vectorize: true,
             may_pack_rows: true,
+            may_be_tiny: true,
             window: [None; 2],
             folds: entry.body != Body::Map,
             whole_warps: false,
@@ -61,7 +64,34 @@ impl Request {
         let with = |access| device.variant(self.entry, dtype, access, options);
         let (cols, whole_rows) = (job.rows.run.size, job.rows.segments.is_empty());
 
-        if !self.may_vectorize || !self.bound(job).all(|slot| job.rows.run.strides[slot] == 1) {
+        let is_dense_run = self.bound(job).all(|slot| job.rows.run.strides[slot] == 1);
+
+        if self.may_be_tiny && whole_rows && (1..=tuning.tiny_cols).contains(&cols) {
+            let fits = |variant: &Variant| match variant.access {
+                _ if cols > variant.fragment.elements() => false,
+                Access::TinyVectorized => {
+                    let pack = variant.fragment.pack;
+                    is_dense_run
+                        && cols.is_multiple_of(pack)
+                        && head_cols(job, pack, variant.access) == 0
+                }
+                Access::TinyColumns => job
+                    .rows
+                    .outer
+                    .last()
+                    .is_some_and(|axis| axis.strides[X] == 1),
+                access => access == Access::TinyStrided,
+            };
+            let tiny = [
+                Access::TinyVectorized,
+                Access::TinyStrided,
+                Access::TinyColumns,
+            ];
+            if let Some(variant) = tiny.into_iter().map(with).find(fits) {
+                return variant;
+            }
+        }
+        if !self.may_vectorize || !is_dense_run {
             let packed = with(Access::RowPacked);
             // Single f32s already cost few instructions for their bytes.
             let pays = dtype != DType::F32 || self.costly_merge || cols <= tuning.f32_row_pack_cols;
@@ -92,7 +122,13 @@ impl Request {
         }
     }
 
-    pub(super) fn work(&self, job: &Job, variant: &Variant) -> Workload {
+    pub(super) fn work(
+        &self,
+        job: &Job,
+        variant: &Variant,
+        subrows: bool,
+        tuning: &Tuning,
+    ) -> Workload {
         let (rows, fragment, stores) = (&job.rows, &variant.fragment, job.has(OUT));
         let is_nearer = |axis: &&Axis| axis.strides[anchor(job)] < rows.run.strides[anchor(job)];
         let by_columns =
@@ -114,16 +150,39 @@ impl Request {
             unaligned: head_cols > 0 || (self.window[0].is_some() && fragment.pack > 1),
             element_bytes: variant.dtype.size_in_bytes() * fragment.rows,
             short: variant.access == Access::Short,
+            tiny: variant.access.is_tiny(),
             loops_over_rows: self.loops_over_rows && (rows.outer.len() == 1 || head_cols == 0),
+            repeats: self.repeats(job, tuning),
             inner_rows: adjacent.map_or(1, |axis| axis.size / fragment.rows),
+            subrows,
             whole_warps: self.whole_warps,
-            has_options: variant.options != OptionSet::None,
-            costly_setup: variant.options != OptionSet::None
-                || fragment.rows > 1
-                || self.costly_setup,
+            has_options: variant.options != WITH_NONE,
+            costly_setup: variant.options != WITH_NONE || fragment.rows > 1 || self.costly_setup,
             folds: self.folds,
             stores,
         }
+    }
+
+    /// How often the rows go through a large mask that is broadcast over outer dims.
+    fn repeats(&self, job: &Job, tuning: &Tuning) -> usize {
+        let outer = &job.rows.outer;
+        let of_slot = |slot: usize| {
+            let last_varied = outer.iter().rposition(|axis| axis.strides[slot] != 0)?;
+            let last_repeated = outer[..last_varied]
+                .iter()
+                .rposition(|axis| axis.strides[slot] == 0)?;
+            let repeats: usize = outer[..=last_repeated]
+                .iter()
+                .map(|axis| axis.size)
+                .product();
+            let elements = job.rows.count().checked_div(repeats)? * job.rows.run.size;
+            (elements >= tuning.interleaved_elements).then_some(repeats)
+        };
+        self.bound(job)
+            .filter(|&slot| slot != X)
+            .filter_map(of_slot)
+            .max()
+            .unwrap_or(1)
     }
 
     fn bound(&self, job: &Job) -> impl Iterator<Item = usize> {

@@ -43,7 +43,9 @@ macro_rules! table {
 }
 
 table! {
-// Short rows.
+    // Short rows.
+    /// A thread takes a row of up to this width alone, if a variant has room for it.
+    tiny_cols: 32,
     /// A row is short if this many threads hold it, in one fragment each.
     short_threads: 16,
     /// A wider row would take a whole warp, which pays only if it keeps this many lanes busy.
@@ -54,6 +56,8 @@ table! {
     short_iterations: 4,
     /// It loops less if fewer waves than this would be left, since the last wave is partly idle.
     iteration_waves: 4,
+    /// A mask of this size leaves L2 before its next use, unless the blocks that share it run together.
+    interleaved_elements: 1 << 21,
     /// A shorter unaligned row is mostly head and tail, so vector loads gain nothing.
     unaligned_bytes: 48,
 
@@ -72,10 +76,16 @@ table! {
     long_column_reduce: 2048,
     /// Rows of f32 are packed up to this width, where single elements would fill half a fragment.
     f32_row_pack_cols: 16,
+    /// Segments of up to this size are walked as subrows, since their set-up would outweigh them.
+    subrow_bytes: 256,
+    /// With fewer segments, the subrows' states would be nearly as large as the input.
+    subrow_segments: 32,
 
     // Rows that are cached between the fold and the store.
     /// The usual block. With several to a multiprocessor, one loads while another stores.
     cached_block: 128,
+    /// The same with options, whose larger states make a cluster pay later.
+    options_cached_block: 256,
     /// The block for a row that a cluster of those cannot cache, or when the GPU is nearly idle.
     max_block: 512,
 
@@ -108,6 +118,8 @@ table! {
     split_waves: 8,
     /// On an idle GPU, more fragments a thread than this take longer than a second launch.
     one_launch_fragments: 8,
+    /// Each merge rounds, so a row is split before a thread would fold more fragments than this.
+    serial_fragments: 256,
     /// With more partial states a thread, a launch of their own merges them once for all blocks.
     gather_partials: 2,
     /// One block adds up this many partial results sooner than a further launch would start.

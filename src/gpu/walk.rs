@@ -2,14 +2,15 @@
 
 use candle_core::Result;
 
-use super::entry::Variant;
+use super::entry::{Access, Variant};
 use super::launcher::Launcher;
 use super::params::Phases;
-use super::plan::{Limits, Plan, RowGroup, SECTOR_PACKS, WARP, Workload};
+use super::plan::{Limits, MAX_SPLITS, Plan, RowGroup, SECTOR_PACKS, WARP, Workload};
 use super::request::Request;
 use crate::job::fields::Field;
 
 /// A plan, with what it was made for.
+#[derive(Clone, Copy)]
 pub struct Planned {
     pub variant: Variant,
     work: Workload,
@@ -18,9 +19,11 @@ pub struct Planned {
 }
 
 impl Launcher<'_> {
-    pub fn plan(&self, request: Request) -> Result<Planned> {
+    pub fn plan(&self, mut request: Request) -> Result<Planned> {
+        request.may_vectorize &= self.subrows == 1;
+        request.may_be_tiny &= self.subrows == 1 && request.folds;
         let variant = request.variant(self.job, self.device, &self.tuning);
-        let work = request.work(self.job, &variant);
+        let work = request.work(self.job, &variant, self.subrows > 1, &self.tuning);
         let limits = self.device.limits(&variant)?;
         let plan = Plan::new(&work, &variant.fragment, &limits, &self.tuning);
         Ok(Planned {
@@ -32,8 +35,8 @@ impl Launcher<'_> {
     }
 
     pub fn walk(&mut self, planned: &Planned, options: &dyn Field) -> Result<()> {
-        let (plan, phases) = self.all_but_the_last_launch(planned, options)?;
-        self.start(planned, &plan, phases, options)
+        let (last, phases) = self.all_but_the_last_launch(planned, options)?;
+        self.start(&last, phases, options)
     }
 
     /// A walk in which each warp sums the results of its rows into `values` accumulators. It gives the
@@ -44,11 +47,11 @@ impl Launcher<'_> {
         options: &dyn Field,
         values: usize,
     ) -> Result<usize> {
-        let (plan, mut phases) = self.all_but_the_last_launch(planned, options)?;
-        let count = plan.blocks(planned.work.rows) * plan.group.leading_warps();
+        let (last, mut phases) = self.all_but_the_last_launch(planned, options)?;
+        let count = last.plan.blocks(last.work.rows) * last.plan.group.leading_warps();
         self.bind_partials(count, values)?;
         phases.sum_rows = true;
-        self.start(planned, &plan, phases, options)?;
+        self.start(&last, phases, options)?;
         Ok(count)
     }
 
@@ -57,80 +60,100 @@ impl Launcher<'_> {
         &mut self,
         planned: &Planned,
         options: &dyn Field,
-    ) -> Result<(Plan, Phases)> {
-        let Planned {
-            work, limits, plan, ..
-        } = planned;
+    ) -> Result<(Planned, Phases)> {
+        let Planned { work, plan, .. } = planned;
         let (none, store) = (Phases::default(), work.stores);
         let fold = Phases {
             fold: work.folds,
             prefetch: work.folds && plan.prefetches,
             ..none
         };
-        if plan.splits() == 1 || plan.clustered || !work.folds {
+        let partials = plan.splits() * self.subrows;
+        if partials == 1 || plan.clustered || !work.folds {
+            let cluster = plan.clustered;
             return Ok((
-                *plan,
+                *planned,
                 Phases {
                     store,
-                    cluster: plan.clustered,
+                    cluster,
                     ..fold
                 },
             ));
         }
 
-        self.save_partials(planned, plan, fold, options)?;
+        self.save_partials(planned, fold, options)?;
+        self.geometry.partials = partials as u32;
         let gather = Phases {
             gather: true,
             ..none
         };
-        let threads_per_row = plan.splits().div_ceil(self.tuning.gather_partials.max(1));
-        let gathering = Plan {
+        if !store {
+            return Ok((self.gathering(planned, partials)?, gather));
+        }
+        if partials > plan.group.threads_per_row * self.tuning.gather_partials {
+            self.save_partials(&self.gathering(planned, partials)?, gather, options)?;
+            self.geometry.partials = 1;
+        }
+        self.geometry.subrows = self.subrows as u32;
+        Ok((*planned, Phases { store, ..gather }))
+    }
+
+    /// A launch that merges the partial states of each whole row.
+    fn gathering(&self, planned: &Planned, partials: usize) -> Result<Planned> {
+        let Planned {
+            mut variant,
+            mut limits,
+            mut work,
+            plan,
+        } = *planned;
+        if work.subrows {
+            variant = self.device.variant(
+                variant.entry,
+                variant.dtype,
+                Access::Strided,
+                variant.options,
+            );
+            limits = self.device.limits(&variant)?;
+            work.rows = self.job.rows.count() / self.subrows;
+        }
+        let threads_per_row = partials.div_ceil(self.tuning.gather_partials.max(1));
+        let plan = Plan {
             group: RowGroup::new(
                 threads_per_row.min(limits.block_threads),
                 1,
-                limits,
+                &limits,
                 &self.tuning,
             ),
             col_splits: 1,
             segment_splits: 1,
-            ..*plan
+            ..plan
         };
-        if !store {
-            return Ok((gathering, gather));
-        }
-        if plan.splits() > plan.group.threads_per_row * self.tuning.gather_partials {
-            self.save_partials(planned, &gathering, gather, options)?;
-        }
-        Ok((*plan, Phases { store, ..gather }))
+        Ok(Planned {
+            variant,
+            work,
+            limits,
+            plan,
+        })
     }
 
     /// Leaves a state for each split of each row, for the next launch to gather.
     fn save_partials(
         &mut self,
         planned: &Planned,
-        plan: &Plan,
         mut phases: Phases,
         options: &dyn Field,
     ) -> Result<()> {
-        self.bind_partials(
-            planned.work.rows,
-            plan.splits() * planned.variant.fragment.state_values,
-        )?;
+        let values = planned.plan.splits() * planned.variant.fragment.state_values;
+        self.bind_partials(planned.work.rows, values)?;
         phases.save = true;
-        self.start(planned, plan, phases, options)?;
+        self.start(planned, phases, options)?;
         self.pass_on_partials();
-        self.geometry.partials = plan.splits() as u32;
         Ok(())
     }
 
-    fn start(
-        &mut self,
-        planned: &Planned,
-        plan: &Plan,
-        phases: Phases,
-        options: &dyn Field,
-    ) -> Result<()> {
-        let (work, fragment, group) = (&planned.work, &planned.variant.fragment, plan.group);
+    fn start(&mut self, planned: &Planned, phases: Phases, options: &dyn Field) -> Result<()> {
+        let Planned { work, plan, .. } = planned;
+        let (fragment, group) = (&planned.variant.fragment, plan.group);
         let whole_block = group.rows_per_block() == group.adjacent_rows;
         // A barrier, and then for each adjacent row a state from each warp and each block of a cluster.
         let blocks = if plan.clustered { plan.col_splits } else { 0 };
@@ -152,16 +175,17 @@ impl Launcher<'_> {
         geometry.split_segments = plan.split_segments as u64;
         geometry.split_cols = plan.split_cols;
         geometry.phases = phases;
-        geometry.threads_per_row = group.threads_per_row as u32;
-        geometry.threads_log2 = group.threads_per_row.next_power_of_two().ilog2();
-        geometry.threads_reciprocal = (1usize << 24).div_ceil(group.threads_per_row) as u32;
-        geometry.adjacent_rows_log2 = group.adjacent_rows.ilog2();
-        geometry.rows_per_block = group.rows_per_block() as u32;
+        geometry.set_group(group);
         geometry.shared_offset = shared_offset as u32;
         geometry.cached_fragments = plan.cached_fragments as u32;
         geometry.store_alignment = 1 << (group.threads_per_row / 2).clamp(1, SECTOR_PACKS).ilog2();
 
-        let grid = [plan.blocks(work.rows), plan.col_splits, plan.segment_splits];
+        let mut grid = [plan.blocks(work.rows), plan.col_splits, plan.segment_splits];
+        if work.short && work.repeats > 1 && !work.loops_over_rows && !phases.sum_rows {
+            // Blocks start in the order of the first dim, so those that share rows of a mask start together.
+            let parts = work.repeats * grid[0].div_ceil(work.repeats * MAX_SPLITS);
+            grid = [parts, grid[0].div_ceil(parts), 1];
+        }
         self.queue(
             &planned.variant,
             options,

@@ -7,15 +7,16 @@ use super::View;
 
 /// `out = alpha · a · b`, summed in the accumulator's dtype and rounded once. No dim is empty.
 ///
-/// All three have one dtype. `a` and `b` pass [`is_plain_matrix`], and the rows of `out` are dense.
+/// `a` and `b` have one dtype, and pass [`is_plain_matrix`]. `out` has that dtype or the accumulator's, and
+/// dense rows.
 pub struct Product<'a, B> {
     pub a: View<'a, B>,
     pub b: View<'a, B>,
     pub out: &'a mut B,
     pub out_layout: &'a Layout,
-    /// For an alpha that only the device knows: a table, and the places in it of alpha and of beta,
-    /// which is 1 to accumulate and otherwise 0. Without it alpha is 1.
-    pub factors: Option<(&'a B, [usize; 2])>,
+    /// For an alpha that only the device knows: a table, and the places in it of alpha, of a 0 and
+    /// of a 1. Without it alpha is 1.
+    pub factors: Option<(&'a B, [usize; 3])>,
     /// Adds to what `out` holds.
     pub accumulate: bool,
     /// The bytes that the product may allocate.

@@ -33,7 +33,7 @@ impl<'a, B: Backend> Call<'a, B> {
         self.elementwise(layout.dims())
             .each(X, View::new(&zero, &scalar))
             .strided_output(storage, layout)
-            .run(&convert::Options::default())
+            .run(&convert::Options::copy())
     }
 
     /// A contiguous copy in `dtype`.
@@ -42,7 +42,7 @@ impl<'a, B: Backend> Call<'a, B> {
         self.elementwise(view.dims())
             .each(X, view)
             .output(OUT, &mut copy, 0)
-            .run(&convert::Options::default())?;
+            .run(&convert::Options::copy())?;
         Ok(copy)
     }
 

@@ -1,6 +1,6 @@
 //! A small tensor in the one form that kernels take it in.
 
-use candle_core::{DType, Result};
+use candle_core::{DType, Layout, Result};
 
 use crate::backend::{Backend, Call, JobBuilder, Kernel};
 use crate::job::View;
@@ -17,6 +17,26 @@ impl<'a, B: Backend> Dense<'a, B> {
             return Ok(Self::Borrowed(view.storage, view.layout.start_offset()));
         }
         call.convert(view, dtype).map(Self::Copied)
+    }
+
+    /// The same, of a tensor that broadcasts to `dims`.
+    pub fn broadcast(
+        call: Call<B>,
+        view: View<'a, B>,
+        dims: &[usize],
+        dtype: DType,
+    ) -> Result<Self> {
+        if view.dims() == dims {
+            return Self::new(call, view, dtype);
+        }
+        let layout = view.layout.broadcast_as(dims)?;
+        call.convert(View::new(view.storage, &layout), dtype)
+            .map(Self::Copied)
+    }
+
+    /// Where the values from `first` on lie, as a tensor of `dims`.
+    pub fn layout(&self, dims: &[usize], first: usize) -> Layout {
+        Layout::contiguous_with_offset(dims, self.offset() + first)
     }
 
     pub fn storage(&self) -> &B {

@@ -9,8 +9,8 @@ use candle_core::DType;
 
 use super::layout::{params_type, size};
 use crate::gpu::Program;
-use crate::gpu::entry::{Access, Body, Entry};
-use crate::gpu::params::{DTYPES, Geometry, Operand, Params, Phases};
+use crate::gpu::entry::{Access, Body, Entry, OptionSet, WITH_ALL, WITH_NONE};
+use crate::gpu::params::{DTYPES, Geometry, Operand, Params, Phases, SmallTable};
 use crate::job::fields::{Encoded, Field, Type};
 use crate::job::scaling::{Cap, Scaling};
 use crate::kernels::PROGRAMS;
@@ -84,6 +84,7 @@ fn common(language: Language) -> String {
     let mut structs = vec![
         Operand::declared(),
         Phases::declared(),
+        SmallTable::declared(),
         Geometry::declared(),
         Cap::declared(),
         Scaling::declared(),
@@ -97,7 +98,9 @@ fn common(language: Language) -> String {
         ),
     };
     text += &enumeration([("X", crate::job::X), ("OUT", crate::job::OUT)]);
-    if language == Metal {
+    if language == Cuda {
+        text += &enumeration([("WITH_NONE", WITH_NONE), ("WITH_ALL", WITH_ALL)]);
+    } else {
         text += &enumeration([
             ("ELEMENTS", source::ELEMENTS),
             ("PACK", source::PACK),
@@ -158,6 +161,16 @@ fn op_name(entry: &Entry) -> String {
     entry.name.split('_').map(capitalised).collect()
 }
 
+fn option_names(program: &Program, options: OptionSet) -> String {
+    let is_set = |(name, bit): &&(&str, usize)| name.starts_with("WITH_") && options & bit != 0;
+    let names = program.description.constants.iter().filter(is_set);
+    match options {
+        WITH_NONE => "WITH_NONE".into(),
+        WITH_ALL => "WITH_ALL".into(),
+        _ => names.map(|it| it.0).collect::<Vec<_>>().join(" | "),
+    }
+}
+
 fn cuda_instances(program: &Program, entry: &'static Entry) -> String {
     let is_function = matches!(entry.body, Body::Function | Body::CudaFunction);
     let namespace = program.name;
@@ -181,15 +194,20 @@ fn cuda_instances(program: &Program, entry: &'static Entry) -> String {
                 continue;
             }
             let mut op = format!(
-                "{}<{element}, {access:?}<{element}, {packs}>, OptionSet::{options:?}>",
-                op_name(entry)
+                "{}<{element}, {:?}<{element}, {packs}>, {}>",
+                op_name(entry),
+                access.thread_map(),
+                option_names(program, options)
             );
             if matches!(entry.body, Body::Kernel | Body::CudaKernel) {
                 text += &format!("FUSED_KERNEL({name}, {threads}, {op})\n");
                 continue;
             }
-            if access == Access::RowPacked {
+            if access.thread_map() == Access::RowPacked {
                 op = format!("RowPack<{element}, {op}>");
+            }
+            if access.is_tiny() {
+                op = format!("Tiny<{op}>");
             }
             text += &format!(
                 "FUSED_WALK({name}, {threads}, {}, {}, {op})\n",

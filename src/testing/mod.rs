@@ -25,7 +25,7 @@ use crate::gpu::tuning::{Forced, TUNING, Tuning};
 pub use emulator::{copy_as_on_metal, with_metal_emulator};
 
 /// A way to spread rows over a GPU, which the plan would keep for larger inputs or other chips.
-/// None of them takes the variant for short rows, which is what the plan picks for small inputs.
+/// None of them takes the variants for short or tiny rows, which are what the plan picks for small inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Strategy {
@@ -62,6 +62,7 @@ impl Strategy {
 
     fn tuning(self) -> Tuning {
         let tuned = Tuning {
+            tiny_cols: 0,
             short_threads: 0,
             short_warp_threads: usize::MAX,
             ..Tuning::TUNED
@@ -69,6 +70,7 @@ impl Strategy {
         let one_block_of = |threads| Tuning {
             max_block: threads,
             cached_block: threads,
+            options_cached_block: threads,
             streaming_block: threads,
             options_streaming_block: threads,
             cluster: 1,
@@ -79,6 +81,7 @@ impl Strategy {
             split_bytes: 1,
             one_launch_fragments: 0,
             block_partials: 3,
+            subrow_segments: 0,
             held_bytes: 1024,
             max_held_bytes: 0,
             ..one_block_of(64)
@@ -108,7 +111,7 @@ impl Strategy {
                 ..split
             },
             Self::Split => Tuning {
-                gather_partials: 4096,
+                gather_partials: tuned.serial_fragments,
                 ..split
             },
             Self::SplitAndMerge => Tuning {
@@ -214,7 +217,10 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
                 unaligned: false,
                 has_options: false,
                 costly_setup: false,
+                repeats: 1,
                 inner_rows: 1,
+                subrows: false,
+                tiny: false,
                 whole_warps: false,
                 folds: true,
                 stores,

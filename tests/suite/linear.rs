@@ -78,7 +78,7 @@ fn any_number_of_slices(b: &Backend) -> Result<()> {
     let (draw, mut failures) = (&mut Draw::new(b, 0), Failures::default());
     let (rows, classes) = (b.size(97, 29), 40);
     for &dtype in b.floats() {
-        for slice in [1, 2, 7, rows / 8, rows / 7 + 2, rows - 1, rows, 1000] {
+        for slice in [1, 2, 7, rows / 14, rows / 7 + 2, rows - 1, rows, 1000] {
             let mut case = LinearCase::with_every_option(draw, [rows, 16, classes], dtype);
             case.scratch_bytes = Some(slice * classes * dtype.size_in_bytes());
             failures.note(b.planned().check(&case));
@@ -93,6 +93,7 @@ fn half_precision_over_many_slices(b: &Backend) -> Result<()> {
     for dtype in [F16, BF16] {
         for (rows, slice) in [
             (1024, 160),
+            (1024, 84),
             (b.size(6000, 1200), 64),
             (b.size(1500, 300), 2),
         ] {

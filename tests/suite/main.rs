@@ -32,4 +32,5 @@ mod softmax;
 mod streams;
 #[cfg(feature = "cuda")]
 mod tf32;
+mod training;
 mod write_into;

@@ -16,7 +16,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
     using Sums = SumsOf<f32, Gradient>;
     static constexpr int BLOCKS = 2, N = Map::N > 1 ? COLUMN_PACK : 1, INPUTS = 1 + Gradient;
     // Its option is parameters that go with the loop's index.
-    static constexpr bool BY_INDEX = With == OptionSet::All;
+    static constexpr bool BY_INDEX = With == WITH_ALL;
 
     // What the first threads, which have a group of columns each, tell the others.
     struct Shared {

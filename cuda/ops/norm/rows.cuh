@@ -14,7 +14,7 @@ template <class T, class Map, OptionSet With> struct NormRows {
     using Sums = SumsOf<f32, false>;
     static constexpr int BLOCKS = 2, N = Map::N, U = Map::U;
     // Its option is rows or operands that are not aligned.
-    static constexpr bool ALIGNED = With == OptionSet::None;
+    static constexpr bool ALIGNED = With == WITH_NONE;
     static constexpr int EDGES = ALIGNED ? 0 : 2;
 
     const Args& params;

@@ -14,7 +14,7 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
     using Args = Params<f32>;
     static constexpr int BLOCKS = 1, N = Map::N, U = Map::U;
     // Its options are an activation, and an upstream gradient of another dtype.
-    static constexpr bool ALL_OPTIONS = With == OptionSet::All;
+    static constexpr bool ALL_OPTIONS = With == WITH_ALL;
     using Grad = std::conditional_t<ALL_OPTIONS, f32, T>;
     using Sums = SumsOf<f32, true>;
 

@@ -14,7 +14,7 @@ template <class T, class, OptionSet With> struct SampleRows {
     using Acc = Accumulator<T>;
     using Args = Params<Acc>;
     using Key = KeyOf<Acc>;
-    using Held = std::conditional_t<With == OptionSet::None, T, std::conditional_t<With == OptionSet::All, void, f32>>;
+    using Held = std::conditional_t<With == WITH_NONE, T, std::conditional_t<With == WITH_ALL, void, f32>>;
     using Row = Scores<T, Held>;
     using Values = typename Row::Values;
     static constexpr int BLOCKS = sizeof(Acc) == 4 ? 2 : 1;

@@ -40,7 +40,8 @@ macro_rules! split_on_bits {
                 let bias = f64::from($float::MAX_EXP - 1);
                 // Adding this rounds to a whole number, and leaves it biased in the low bits.
                 let rounder = Self::splat(1.5 / f64::from($float::EPSILON) + bias);
-                let value = self.max_nan(Self::splat(-bias));
+                // Its power is 0, where a subnormal one would be slow.
+                let value = self.if_lt(Self::splat(1.5 - bias), Self::splat(-bias), self);
                 let mut whole = value + rounder;
                 let fraction = value - (whole - rounder);
                 for bits in lanes_mut::<_, $bits>(&mut whole.0) {

@@ -42,7 +42,7 @@ pub trait Vector:
     /// The nearest whole number to a value that is at most 0, in a form for [`Self::scale`] alone,
     /// and the remainder, which is finite for −inf.
     fn split(self) -> (Self, Self);
-    /// `self · 2^whole`, which may be 0 in place of a subnormal value.
+    /// `self · 2^whole`, which is 0 for a power that is subnormal, or nearly.
     fn scale(self, whole: Self) -> Self;
     /// `floor(log2(self))`, of a positive and normal value.
     fn exponent(self) -> Self;
@@ -115,11 +115,40 @@ pub trait Vector:
         (self * Self::zero()).sum_of_lanes() == 0.
     }
 
+    /// The least size whose product with `self` is not subnormal, if `self` is below 1, and otherwise 0.
+    #[inline(always)]
+    fn least_factor(self) -> Self {
+        let size = self.abs();
+        size.if_lt(Self::one(), least_normal::<Self>() / size, Self::zero())
+    }
+
+    #[inline(always)]
+    fn flush_below(self, least: Self) -> Self {
+        self.abs().if_lt(least, Self::zero(), self)
+    }
+
+    /// A product that is 0 rather than subnormal, which would take Intel's cores a hundred cycles.
+    #[inline(always)]
+    fn mul_flushed(self, other: Self) -> Self {
+        let lift = Self::splat((1u128 << 64) as f64);
+        let lifted = (self * lift * other).abs();
+        lifted.if_lt(least_normal::<Self>() * lift, Self::zero(), self) * other
+    }
+
     /// A product in which a weight of 0 wins over an infinity or a NaN.
     #[inline(always)]
     fn mul_no_nan(self, value: Self) -> Self {
         self.if_eq(Self::zero(), Self::zero(), self * value)
     }
+}
+
+#[inline(always)]
+fn least_normal<V: Vector>() -> V {
+    V::splat(if V::IS_F64 {
+        f64::MIN_POSITIVE
+    } else {
+        f32::MIN_POSITIVE.into()
+    })
 }
 
 /// Turns the rows of a square of `LANES` vectors into its columns.

@@ -45,8 +45,12 @@ impl Isa for V4 {
 
     #[inline(always)]
     fn scale(value: Self::f32s, whole: Self::f32s) -> Option<Self::f32s> {
-        // SAFETY: the instruction is present.
-        Some(cast(unsafe { _mm512_scalef_ps(cast(value), cast(whole)) }))
+        // SAFETY: the instructions are present.
+        Some(cast(unsafe {
+            // A subnormal result would take Intel's cores a hundred cycles, so it is 0 instead.
+            let normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(cast(whole), _mm512_set1_ps(-125.));
+            _mm512_maskz_scalef_ps(normal, cast(value), cast(whole))
+        }))
     }
 
     #[inline(always)]

@@ -99,7 +99,7 @@ impl StridedView {
         }
     }
 
-    /// Writes each element times its row's factor.
+    /// Writes each element times its row's factor. What that would make subnormal may be 0, which is faster.
     pub fn write<V: Vector>(&self, array: &Array, vectors: &[V], factors: &V) {
         let vectors = &vectors[..self.strips * self.vectors];
         match array.dtype {
@@ -199,7 +199,13 @@ impl StridedView {
             }),
             // SAFETY: as above.
             None if self.transposes() => enabled!(unsafe {
-                maxima[0].write(self.read_transposed(first, room));
+                for strip in 0..self.strips {
+                    let (from, to) = (
+                        first.add(strip * self.strip_stride),
+                        room.add(strip * self.vectors),
+                    );
+                    maxima[0].write(self.read_transposed(from, to));
+                }
             }),
             // SAFETY: as above.
             None => enabled!(unsafe {
@@ -219,31 +225,40 @@ impl StridedView {
         let first = array.writable::<T>(self.last()).wrapping_add(self.start);
         if self.transposes() {
             // SAFETY: as for reading, and the elements belong to this thread's tile.
-            return enabled!(unsafe { self.write_transposed(first, vectors, *factors) });
+            return enabled!(unsafe {
+                for (strip, vectors) in vectors.chunks(self.vectors).enumerate() {
+                    self.write_transposed(first.add(strip * self.strip_stride), vectors, *factors);
+                }
+            });
         }
         let whole = self.whole_vectors::<V>();
         // SAFETY: as above.
         enabled!(unsafe {
             let (view, whole, first) = (*self, whole, first);
+            let least = factors.least_factor();
             for (strip, vectors) in vectors.chunks(view.vectors).enumerate() {
-                let factor = if view.along {
-                    factors.broadcast(strip)
-                } else {
-                    *factors
+                let (factor, least) = match view.along {
+                    true => (factors.broadcast(strip), least.broadcast(strip)),
+                    false => (*factors, least),
                 };
                 let mut to = first.add(strip * view.strip_stride);
                 if let Some(whole) = whole {
                     let (body, tail) = vectors.split_at(whole);
                     for &vector in body {
-                        (vector * factor).store(to, V::LANES);
+                        (vector.flush_below(least) * factor).store(to, V::LANES);
                         to = to.wrapping_add(view.vector_stride);
                     }
                     if let Some(&vector) = tail.first() {
-                        (vector * factor).store(to, view.last_lanes);
+                        (vector.flush_below(least) * factor).store(to, view.last_lanes);
                     }
                 } else {
                     for (i, &vector) in vectors.iter().enumerate() {
-                        scatter(vector * factor, to, view.lanes_of(i), view.lane_stride);
+                        scatter(
+                            vector.flush_below(least) * factor,
+                            to,
+                            view.lanes_of(i),
+                            view.lane_stride,
+                        );
                         to = to.wrapping_add(view.vector_stride);
                     }
                 }
@@ -295,10 +310,11 @@ impl StridedView {
         vectors: &[V],
         factors: V,
     ) {
+        let least = factors.least_factor();
         for (i, cols) in vectors.chunks(V::LANES).enumerate() {
             let mut square = [V::zero(); MAX_LANES];
             for (col, vector) in square[..V::LANES].iter_mut().enumerate() {
-                *vector = cols[col.min(cols.len() - 1)] * factors;
+                *vector = cols[col.min(cols.len() - 1)].flush_below(least) * factors;
             }
             for (row, vector) in transpose(square)[..V::LANES].iter().enumerate() {
                 let to = first.wrapping_add(i * V::LANES + row * self.lane_stride);

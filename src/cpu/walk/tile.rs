@@ -83,6 +83,12 @@ impl<'a> Tile<'a> {
         self.group.rows_left.min(self.tiling.group_rows)
     }
 
+    /// The elements that it has of each row.
+    #[inline(always)]
+    pub fn row_len(&self) -> usize {
+        self.cols * self.tiling.col_len()
+    }
+
     /// The number of one of the tile's rows among all.
     #[inline(always)]
     pub fn number(&self, row: usize) -> usize {
@@ -128,7 +134,7 @@ impl<'a> Tile<'a> {
     #[inline(always)]
     pub fn strip_len<V: Vector>(&self) -> usize {
         match self.tiling.column_reduce {
-            true => self.cols,
+            true => self.row_len(),
             false => self.cols.div_ceil(V::LANES),
         }
     }
@@ -262,6 +268,9 @@ impl<'a> Tile<'a> {
     #[inline(always)]
     pub fn ahead<V: Vector>(&self, slot: usize, now: bool) -> Ahead {
         let (tiling, mut view) = (self.tiling, self.view_of::<V>(slot));
+        if tiling.joined.is_some() {
+            return Ahead::new(self.array(slot), &view).parked();
+        }
         if tiling.column_reduce && view.lane_stride == self.cols && view.vector_stride == 1 {
             // Short rows that follow one another are one stream.
             view.start += 8 * V::LANES * self.cols;
@@ -306,7 +315,17 @@ impl<'a> Tile<'a> {
     pub fn view_of<V: Vector>(&self, slot: usize) -> StridedView {
         let (rows, run) = (&self.tiling.adjacent.axis, &self.tiling.run);
         let start = self.at(slot, 0, self.first);
-        self.view::<V>(start, rows.strides[slot], run.strides[slot])
+        let view = self.view::<V>(start, rows.strides[slot], run.strides[slot]);
+        match &self.tiling.joined {
+            None => view,
+            Some(segment) => StridedView {
+                strips: self.cols,
+                strip_stride: run.strides[slot],
+                vectors: segment.size,
+                vector_stride: segment.strides[slot],
+                ..view
+            },
+        }
     }
 
     #[inline(always)]

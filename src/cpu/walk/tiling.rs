@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::cpu::memory::Operands;
-use crate::cpu::tuning::{CACHED, KEPT_ROW, LONG_TILE, PER_ROW, STREAMS, TILE};
+use crate::cpu::tuning::{CACHED, JOINED_SEGMENTS, KEPT_ROW, LONG_TILE, PER_ROW, STREAMS, TILE};
 use crate::job::{Axis, OUT, Offsets, Rows, X};
 
 /// What a kernel wants of its tiles.
@@ -16,6 +16,9 @@ pub enum TilePolicy {
     /// As `Shared`, and if there is an output a long row is one tile too, so that the store can use
     /// what the fold has computed.
     KeepsRow,
+    /// As `Shared`, and a tile may have several segments if they are short. The kernel only loads and
+    /// stores whole tiles.
+    JoinsSegments,
 }
 
 pub struct Tiling<'a> {
@@ -27,6 +30,8 @@ pub struct Tiling<'a> {
     outer: Vec<Dim>,
     segments: Vec<Axis>,
     pub run: Axis,
+    /// If short segments are joined: their own run, of which each column of `run` stands for one.
+    pub joined: Option<Axis>,
     pub rows: usize,
     pub group_rows: usize,
     pub groups: usize,
@@ -60,12 +65,20 @@ impl<'a> Tiling<'a> {
     pub fn new(rows: &Rows, operands: &'a Operands, lanes: usize, policy: TilePolicy) -> Self {
         let may_share = policy != TilePolicy::OneRow;
         let (mut segments, mut run) = (rows.segments.clone(), rows.run.clone());
-        let longest = segments.iter_mut().max_by_key(|axis| axis.size);
-        if let Some(longest) = longest.filter(|axis| run.size < 8 && axis.size > run.size) {
-            std::mem::swap(longest, &mut run);
+        let is_short = (2..=lanes).contains(&run.size) && policy == TilePolicy::JoinsSegments;
+        let joins = is_short && dim_to_cross(&rows.outer, &run, lanes).is_some();
+        let mut joined = None;
+        if let Some(innermost) = segments.pop_if(|_| joins) {
+            joined = Some(std::mem::replace(&mut run, innermost));
+        } else {
+            let longest = segments.iter_mut().max_by_key(|axis| axis.size);
+            if let Some(longest) = longest.filter(|axis| run.size < 8 && axis.size > run.size) {
+                std::mem::swap(longest, &mut run);
+            }
         }
 
-        let crossed = dim_to_cross(&rows.outer, &run, lanes).filter(|_| may_share);
+        let crossed =
+            dim_to_cross(&rows.outer, joined.as_ref().unwrap_or(&run), lanes).filter(|_| may_share);
         let mut adjacent = Dim {
             axis: Axis::new(1, run.strides.slots()),
             row_stride: 0,
@@ -84,11 +97,12 @@ impl<'a> Tiling<'a> {
 
         let column_reduce = crossed.is_some();
         let vectors = run.size.div_ceil(lanes).max(1);
-        let keeps_row = policy != TilePolicy::Shared
+        let keeps_row = matches!(policy, TilePolicy::OneRow | TilePolicy::KeepsRow)
             && operands.has(OUT)
             && segments.is_empty()
             && run.size <= KEPT_ROW;
         let (group_rows, chunk_cols) = match column_reduce {
+            true if joined.is_some() => (lanes, JOINED_SEGMENTS),
             true if run.size <= TILE => (lanes, TILE),
             true => (lanes, STREAMS),
             false if vectors > LONG_TILE && keeps_row => (1, KEPT_ROW),
@@ -108,6 +122,7 @@ impl<'a> Tiling<'a> {
             outer,
             segments,
             run,
+            joined,
             rows: count,
             group_rows,
             groups,
@@ -120,7 +135,13 @@ impl<'a> Tiling<'a> {
     /// The number of elements in a row.
     pub fn width(&self) -> usize {
         let segments = self.segments.iter().map(|axis| axis.size);
-        segments.product::<usize>() * self.run.size
+        segments.product::<usize>() * self.run.size * self.col_len()
+    }
+
+    /// The elements of a row that one column stands for.
+    #[inline(always)]
+    pub fn col_len(&self) -> usize {
+        self.joined.as_ref().map_or(1, |axis| axis.size)
     }
 
     /// The work of all rows, counted in elements.

@@ -68,12 +68,18 @@ pub struct Workload {
     pub element_bytes: usize,
     /// Whether the variant is one for short rows.
     pub short: bool,
+    /// Or one in which a thread takes a row.
+    pub tiny: bool,
     /// Whether that variant may loop over rows, which must all be aligned alike.
     pub loops_over_rows: bool,
     /// Whether what is read of a segment may start within a pack.
     pub unaligned: bool,
+    /// How often the rows go through a large mask. Otherwise 1.
+    pub repeats: usize,
     /// For a column reduce, how many rows are adjacent in memory. Otherwise 1.
     pub inner_rows: usize,
+    /// The rows are subrows, whose states a further launch must merge.
+    pub subrows: bool,
     /// The kernel needs whole warps on a row.
     pub whole_warps: bool,
     /// The kernel has options that cost something for each element.

@@ -36,7 +36,7 @@ impl Plan {
             adjacent_rows,
             fragments: work.active_cols.div_ceil(fragment.elements()).max(1),
         };
-        if work.short {
+        if work.short || work.tiny {
             return planner.short();
         }
         let mut plan = planner.in_one_launch().unwrap_or_else(|| planner.split());
@@ -67,12 +67,15 @@ impl Planner<'_> {
     fn short(&self) -> Plan {
         let (work, tuning) = (self.work, self.tuning);
         let packs = work.active_cols.div_ceil(self.fragment.pack);
-        let threads_per_row = packs
-            .div_ceil(self.fragment.packs)
-            .max(SECTOR_PACKS.min(1 + packs / LINE_PACKS))
-            .max(work.staged_bytes().div_ceil(self.limits.cache_bytes));
+        let threads_per_row = match work.tiny {
+            true => 1,
+            false => packs
+                .div_ceil(self.fragment.packs)
+                .max(SECTOR_PACKS.min(1 + packs / LINE_PACKS))
+                .max(work.staged_bytes().div_ceil(self.limits.cache_bytes)),
+        };
         let waves = work.rows.saturating_mul(threads_per_row) / self.full_wave();
-        let iterations = usize::from(work.loops_over_rows) * tuning.short_iterations;
+        let iterations = usize::from(work.loops_over_rows || work.tiny) * tuning.short_iterations;
         Plan {
             iterations: iterations.min(waves / tuning.iteration_waves).max(1),
             // The rows of a warp share out the lanes that are left over.
@@ -96,7 +99,7 @@ impl Planner<'_> {
     /// A row goes to part of a warp, a block or a cluster, unless that leaves the GPU idle for long.
     fn in_one_launch(&self) -> Option<Plan> {
         let (work, tuning) = (self.work, self.tuning);
-        if !work.folds {
+        if !work.folds || work.subrows {
             return None;
         }
         // Splits of segments merge faster in a second launch, which allows more of them.
@@ -117,7 +120,9 @@ impl Planner<'_> {
         };
         let mut plan = self.spread(threads_per_row, col_splits, cluster);
 
-        if self.is_faster_split(&plan) || plan.split_cols > MAX_SPLIT_COLS {
+        let is_too_long =
+            plan.fragments > tuning.serial_fragments || plan.split_cols > MAX_SPLIT_COLS;
+        if is_too_long || self.is_faster_split(&plan) {
             return None;
         }
         plan.cached_fragments = cached.min(plan.fragments - 1);
@@ -175,7 +180,9 @@ impl Planner<'_> {
     /// fragments that a thread can keep.
     fn cached_split(&self, depth: usize, cluster: usize) -> (usize, usize) {
         let (work, tuning) = (self.work, self.tuning);
-        let usual = self.row_threads_in(tuning.cached_block);
+        let usual = self.row_threads_in(
+            [tuning.cached_block, tuning.options_cached_block][usize::from(work.has_options)],
+        );
         // One fragment a thread stays in registers, which is best if it leaves few lanes idle.
         let fills_warps = self.fragments * 8 >= self.fragments.next_multiple_of(WARP) * 7;
         if self.fragments <= usual && fills_warps && !work.costly_setup {

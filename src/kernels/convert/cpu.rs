@@ -56,9 +56,9 @@ impl<V: Vector> Op<V> for Convert {
         if tile.array(OUT).dtype.is_int() {
             return copy_integers(tile);
         }
-        let mut factor = V::one();
+        let mut factor = V::splat(self.0.scale);
         if tile.has(FACTOR) {
-            factor = V::splat(tile.array(FACTOR).entry(0));
+            factor = factor * V::splat(tile.array(FACTOR).entry(0));
         }
         tile.load(X, x);
         if tile.has(TARGETS) {

@@ -1,4 +1,4 @@
-//! `out = factor · x`, from any float dtype to any other. Integers are copied to i64 instead, or to u8
+//! `out = scale · factor · x`, from any float dtype to any other. Integers are copied to i64 instead, or to u8
 //! as 0 and 1.
 
 mod cpu;
@@ -17,6 +17,16 @@ kernel! {
     options {
         /// Adds to what `OUT` holds, and rounds once.
         accumulate: bool,
+        scale: f64,
         ignored: [i64; 2],
+    }
+}
+
+impl Options {
+    pub fn copy() -> Self {
+        Self {
+            scale: 1.,
+            ..Self::default()
+        }
     }
 }

@@ -23,13 +23,16 @@ kernel! {
         /// Accumulators and u32, `[rows, top_k]`.
         TOP_LOGPROBS: Results,
         TOP_IDS: Results,
-        /// For the top k: the max of each chunk of a row, and what turns a logit into its log-probability.
+        /// For the launches after a walk: the max of each chunk of a row, and what turns a logit into its log-probability.
         CHUNK_MAXIMA: Scratch,
         FINISHED_ROWS: Scratch,
     }
     constants {
-        /// The tokens of a row that one GPU launch takes.
+        /// The tokens of a row that one GPU walk takes, and that one launch sorts.
         TOKENS_AT_ONCE = 4,
+        SORTED_TOKENS = 255,
+        /// The consecutive logits that a thread takes after the walk, on CUDA.
+        RUN = 8,
         FINISHED_ROW_VALUES = 4,
     }
     options {

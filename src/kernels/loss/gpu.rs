@@ -2,52 +2,84 @@
 
 use candle_core::Result;
 
-use super::{BIAS, Options, PARTIAL_VALUES, SHARDS, SUM_VALUES, SUMMARY, TARGETS};
+use super::*;
 use crate::gpu::entry::Access::*;
-use crate::gpu::entry::{Body, Entry, F32, F32_AND_HALVES, F64, HALVES, OptionSet, entry, program};
+use crate::gpu::entry::{
+    Body, Entry, F32, F32_AND_HALVES, F64, HALVES, OptionSet, WITH_ALL, WITH_NONE, entry,
+    option_set, program,
+};
 use crate::gpu::params::Phases;
 use crate::gpu::plan::WARP;
 use crate::gpu::{GpuKernel, Launcher, Program, Request};
-use crate::job::{OUT, X};
+use crate::job::{Job, OUT, X};
 
 pub static PROGRAM: Program = program!("loss", [FORWARD, GRADIENT, SUM]);
 
+const WEIGHTED: OptionSet = WITH_SMOOTHING | WITH_CLASS_WEIGHTS;
+const DISTILLED: OptionSet = WITH_SMOOTHING | WITH_PROBABILITIES;
+
+/// Halves have more sets of options, since they have half the time for each element.
 static FORWARD: Entry = Entry {
     state_values: [3, 5],
     instances: &[
-        (F32_AND_HALVES, Short, OptionSet::None, 8, 448),
-        (F32_AND_HALVES, Vectorized, OptionSet::None, 8, 384),
-        (F32_AND_HALVES, RowPacked, OptionSet::None, 8, 384),
-        (F32_AND_HALVES, Strided, OptionSet::None, 32, 384),
-        (F32, Vectorized, OptionSet::All, 8, 256),
-        (HALVES, Vectorized, OptionSet::All, 4, 256),
-        (F32_AND_HALVES, Strided, OptionSet::All, 8, 256),
-        (F64, Strided, OptionSet::All, 4, 256),
+        (F32_AND_HALVES, TinyVectorized, WITH_NONE, 2, 512),
+        (F32_AND_HALVES, TinyStrided, WITH_NONE, 8, 512),
+        (F32_AND_HALVES, TinyColumns, WITH_NONE, 32, 448),
+        (F32_AND_HALVES, Short, WITH_NONE, 8, 448),
+        (F32_AND_HALVES, Vectorized, WITH_NONE, 8, 448),
+        (F32_AND_HALVES, RowPacked, WITH_NONE, 8, 384),
+        (F32_AND_HALVES, Strided, WITH_NONE, 32, 384),
+        (HALVES, Vectorized, WITH_CAP, 8, 384),
+        (F32_AND_HALVES, Vectorized, WITH_SMOOTHING, 8, 384),
+        (HALVES, Vectorized, WEIGHTED, 4, 384),
+        (F32_AND_HALVES, Vectorized, DISTILLED, 4, 384),
+        (HALVES, Vectorized, DISTILLED | WITH_F32_TARGETS, 4, 320),
+        (HALVES, Vectorized, WITH_BIAS, 4, 320),
+        (F32, Vectorized, WITH_ALL, 8, 256),
+        (HALVES, Vectorized, WITH_ALL, 4, 256),
+        (F32_AND_HALVES, Strided, WITH_ALL, 8, 256),
+        (F64, Strided, WITH_ALL, 4, 256),
     ],
+    file: "loss/loss",
     ..entry!("loss", Body::Reduce)
 };
 
 static GRADIENT: Entry = Entry {
     state_values: [3, 5],
+    held_bytes: |options, bytes| match options {
+        DISTILLED => [bytes, bytes],
+        _ if options == DISTILLED | WITH_F32_TARGETS => [bytes, 4],
+        _ => [bytes, 0],
+    },
     instances: &[
-        (F32_AND_HALVES, Short, OptionSet::None, 8, 384),
-        (F32_AND_HALVES, Vectorized, OptionSet::None, 8, 384),
-        (F32_AND_HALVES, RowPacked, OptionSet::None, 8, 320),
-        (F32_AND_HALVES, Strided, OptionSet::None, 32, 384),
-        (F32, Vectorized, OptionSet::All, 4, 256),
-        (HALVES, Vectorized, OptionSet::All, 2, 256),
-        (F32_AND_HALVES, Strided, OptionSet::All, 8, 256),
-        (F64, Strided, OptionSet::All, 4, 256),
+        (F32_AND_HALVES, TinyVectorized, WITH_NONE, 2, 512),
+        (F32_AND_HALVES, TinyStrided, WITH_NONE, 8, 512),
+        (F32_AND_HALVES, TinyColumns, WITH_NONE, 32, 448),
+        (F32_AND_HALVES, Short, WITH_NONE, 8, 384),
+        (F32_AND_HALVES, Vectorized, WITH_NONE, 8, 384),
+        (F32_AND_HALVES, RowPacked, WITH_NONE, 8, 320),
+        (F32_AND_HALVES, Strided, WITH_NONE, 32, 384),
+        (HALVES, Vectorized, WITH_CAP, 4, 384),
+        (F32_AND_HALVES, Vectorized, WITH_SMOOTHING, 8, 320),
+        (F32_AND_HALVES, Vectorized, WEIGHTED, 4, 320),
+        (F32_AND_HALVES, Vectorized, DISTILLED, 4, 320),
+        (HALVES, Vectorized, DISTILLED | WITH_F32_TARGETS, 4, 256),
+        (HALVES, Vectorized, WITH_BIAS, 4, 256),
+        (F32, Vectorized, WITH_ALL, 4, 256),
+        (HALVES, Vectorized, WITH_ALL, 2, 256),
+        (F32_AND_HALVES, Strided, WITH_ALL, 8, 256),
+        (F64, Strided, WITH_ALL, 4, 256),
     ],
+    file: "loss/loss",
     ..entry!("loss_gradient", Body::ReduceAndStore)
 };
 
 static SUM: Entry = Entry {
     instances: &[
-        (F32, Strided, OptionSet::None, 1, 1024),
-        (F64, Strided, OptionSet::None, 1, 1024),
+        (F32, Strided, WITH_NONE, 1, 1024),
+        (F64, Strided, WITH_NONE, 1, 1024),
     ],
-    file: "sum_losses",
+    file: "loss/sum",
     ..entry!("sum_losses", Body::CudaFunction)
 };
 
@@ -59,20 +91,14 @@ impl GpuKernel for Options {
         &PROGRAM
     }
 
+    fn takes_subrows(&self) -> bool {
+        true
+    }
+
     fn launch(&self, gpu: &mut Launcher) -> Result<()> {
         let job = gpu.job;
-        let rare = !job.rows.segments.is_empty()
-            || self.soft
-            || self.scaling.capped
-            || [BIAS, SUMMARY, SHARDS]
-                .into_iter()
-                .any(|slot| job.has(slot));
         let plan = gpu.plan(Request {
-            options: if rare {
-                OptionSet::All
-            } else {
-                OptionSet::None
-            },
+            options: self.option_set(job),
             elementwise: if self.probabilities {
                 &[X, OUT, TARGETS]
             } else {
@@ -92,6 +118,29 @@ impl GpuKernel for Options {
 }
 
 impl Options {
+    fn option_set(&self, job: &Job) -> OptionSet {
+        let differs = |slot| job.has(slot) && job.dtype(slot) != job.dtype(X);
+        let Scaling { capped, cap, .. } = self.scaling;
+        let is_rare = !job.rows.segments.is_empty()
+            || self.target_gradient
+            || differs(OUT)
+            || capped && !cap.cheap;
+        let options = option_set([
+            (WITH_SMOOTHING, self.soft),
+            (WITH_CLASS_WEIGHTS, self.soft && job.has(WEIGHTS)),
+            (WITH_PROBABILITIES, self.probabilities),
+            (WITH_F32_TARGETS, self.probabilities && differs(TARGETS)),
+            (WITH_CAP, capped),
+            (WITH_BIAS, job.has(BIAS)),
+            (WITH_ALL, is_rare),
+        ]);
+        match options {
+            // Any option brings the state that a summary needs.
+            WITH_NONE if job.has(SUMMARY) || job.has(SHARDS) => WITH_SMOOTHING,
+            options => options,
+        }
+    }
+
     /// Adds up the warps' partial losses, in as many launches as it takes to get to one block.
     fn sum(&self, gpu: &mut Launcher, mut count: usize) -> Result<()> {
         let (variant, limits) = gpu.function(&SUM, gpu.job.acc)?;

@@ -21,6 +21,8 @@ kernel! {
         TARGETS: Each,
         /// Accumulators.
         GRAD_OUT: PerRow,
+        /// Accumulators, which multiply a row's loss, its z-loss and its gradient.
+        ROW_WEIGHTS: PerRow,
         /// Dense accumulators, by column.
         BIAS: Table,
         /// Dense accumulators, by class, which is `first_class` + the column.
@@ -47,6 +49,13 @@ kernel! {
         PARTIAL_VALUES = 2,
         /// The same over many warps, with each held twice against overflow.
         SUM_VALUES = 4,
+        /// The options that a CUDA variant may have. The next three need the first, and the cap is its cheap form.
+        WITH_SMOOTHING = 1,
+        WITH_CLASS_WEIGHTS = 2,
+        WITH_PROBABILITIES = 4,
+        WITH_F32_TARGETS = 8,
+        WITH_CAP = 16,
+        WITH_BIAS = 32,
     }
     options {
         ids: bool,

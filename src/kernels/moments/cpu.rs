@@ -4,7 +4,7 @@ use crate::cpu::CpuKernel;
 use crate::cpu::memory::Operands;
 use crate::cpu::simd::Vector;
 use crate::cpu::view::Scratch;
-use crate::cpu::walk::{Op, Tile, walk};
+use crate::cpu::walk::{Op, Tile, TilePolicy, walk};
 use crate::cpu::welford::{QUARTER, Welford, small};
 use crate::job::{OUT, Rows, X};
 use crate::kernels::moments::{GRAD_MEAN, GRAD_VARIANCE, MOMENTS, Options};
@@ -26,6 +26,8 @@ pub struct RowResult<V> {
 impl<V: Vector> Op<V> for Options {
     type State = Welford<V>;
     type Result = RowResult<V>;
+
+    const POLICY: TilePolicy = TilePolicy::JoinsSegments;
 
     #[inline(always)]
     fn empty(&self) -> Welford<V> {

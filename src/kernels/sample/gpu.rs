@@ -4,10 +4,10 @@ use candle_core::{DType, Result};
 
 use super::{
     BINS, BLOCK_THREADS, HISTOGRAM_BYTES, MESSAGE_BYTES, OCCURRENCES, Options, STEP_TOKENS,
-    TEMPERATURE, UNIFORM,
+    TEMPERATURE, UNIFORM, WITH_F32_ROW,
 };
 use crate::gpu::entry::{
-    Access, Body, Entry, F32_AND_HALVES, F64, HALVES, OptionSet, entry, program,
+    Access, Body, Entry, F32_AND_HALVES, F64, HALVES, WITH_ALL, WITH_NONE, entry, program,
 };
 use crate::gpu::plan::{Limits, WARP};
 use crate::gpu::{GpuKernel, Launcher, Program};
@@ -15,26 +15,19 @@ use crate::job::{OUT, X};
 
 pub static PROGRAM: Program = program!("sample", [SAMPLE], "sample_rows");
 
-/// With no options it holds a row in shared memory as it is, with the common ones as f32, and with all
-/// of them not at all.
+/// With no options it holds a row in shared memory as it is, and with all of them not at all.
 static SAMPLE: Entry = Entry {
     instances: &[
-        (HALVES, Access::Strided, OptionSet::None, 1, BLOCK_THREADS),
+        (HALVES, Access::Strided, WITH_NONE, 1, BLOCK_THREADS),
         (
             F32_AND_HALVES,
             Access::Strided,
-            OptionSet::Common,
+            WITH_F32_ROW,
             1,
             BLOCK_THREADS,
         ),
-        (
-            F32_AND_HALVES,
-            Access::Strided,
-            OptionSet::All,
-            1,
-            BLOCK_THREADS,
-        ),
-        (F64, Access::Strided, OptionSet::All, 1, BLOCK_THREADS),
+        (F32_AND_HALVES, Access::Strided, WITH_ALL, 1, BLOCK_THREADS),
+        (F64, Access::Strided, WITH_ALL, 1, BLOCK_THREADS),
     ],
     file: "sample/rows",
     ..entry!("sample_rows", Body::Kernel)
@@ -125,16 +118,16 @@ impl GpuKernel for Options {
             && (!is_greedy || has_lists || job.has(OUT))
             && !gpu.tuning.forced.uncached;
         let (held, held_bytes) = match job.dtype(X) {
-            _ if !may_hold => (OptionSet::All, 0),
-            Some(DType::F16 | DType::BF16) if !has_lists => (OptionSet::None, 2),
-            _ => (OptionSet::Common, 4),
+            _ if !may_hold => (WITH_ALL, 0),
+            Some(DType::F16 | DType::BF16) if !has_lists => (WITH_NONE, 2),
+            _ => (WITH_F32_ROW, 4),
         };
         let (_, limits) = gpu.own_kernel(&SAMPLE, Access::Strided, held)?;
         let split = match gpu.is_cuda() {
             true => Split::best_for_cuda(gpu, &limits, cols, held_bytes),
             false => Split::metal(&limits, cols),
         };
-        let options = if split.is_held { held } else { OptionSet::All };
+        let options = if split.is_held { held } else { WITH_ALL };
         let (variant, _) = gpu.own_kernel(&SAMPLE, Access::Strided, options)?;
 
         let mut rows_at_once = rows;

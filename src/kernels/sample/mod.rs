@@ -48,6 +48,8 @@ kernel! {
     }
     constants {
         SETTINGS = TOP_K - UNIFORM,
+        /// On CUDA, the row is held as f32, which lists can then change.
+        WITH_F32_ROW = 1,
         /// The bins of each round of a GPU's radix select.
         BINS = 64,
         /// On CUDA: a block, the tokens that a thread takes in one step, and the block's histogram and

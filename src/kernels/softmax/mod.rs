@@ -33,8 +33,19 @@ kernel! {
         /// The output of the forward pass, on the CPU alone. A gradient may take the probabilities
         /// from it wherever that keeps to the accuracy bounds.
         RESULT: Each,
+        /// Accumulators: what each row adds to the gradient of its sink.
+        GRAD_SINKS: Results,
     }
-    constants {}
+    constants {
+        /// The options that a CUDA variant may have. The cap is its cheap form.
+        WITH_FLAGS = 1,
+        WITH_BIAS = 2,
+        WITH_SLOPES = 4,
+        WITH_CAP = 8,
+        WITH_F32_BIAS = 16,
+        /// `OUT` or `GRAD_OUT` is not in the dtype of `X`.
+        WITH_OTHER_DTYPE = 32,
+    }
     options {
         log: bool,
         /// The gradient is that of `z`, and so of the bias, rather than that of `x`.

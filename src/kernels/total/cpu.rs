@@ -7,8 +7,8 @@ use crate::cpu::view::Scratch;
 use crate::cpu::walk::{Op, Tile, walk};
 use crate::job::{Rows, X};
 use crate::kernels::total::{
-    ALPHA_AT, DIVISORS, FACTORS, FACTORS_LEN, GRAD_OUT, LOSS_AT, ONE_AT, Options, RESULT, TARGETS,
-    WEIGHT_SUM, WEIGHTS, Z_LOSS_AT, Z_LOSSES, ZERO_AT,
+    ALPHA_AT, DIVISORS, FACTORS, FACTORS_LEN, GRAD_OUT, LOSS_AT, ONE_AT, Options, RESULT,
+    ROW_WEIGHTS, TARGETS, WEIGHT_SUM, WEIGHTS, Z_LOSS_AT, Z_LOSSES, ZERO_AT,
 };
 
 /// A sum is held twice: as it is, and times this for when that overflows.
@@ -136,12 +136,16 @@ impl Total {
                 *peak = z_loss.sqrt().mul_add(factor, *peak);
             }
         }
-        match tile.has(GRAD_OUT) {
-            true => tile.load(GRAD_OUT, values),
-            false => tile.fill(values, V::one()),
+        for slot in [GRAD_OUT, ROW_WEIGHTS] {
+            if tile.has(slot) {
+                tile.load(slot, values);
+                for (peak, factor) in peaks.iter_mut().zip(values.iter()) {
+                    *peak = *peak * factor.abs();
+                }
+            }
         }
         for (i, peak) in peaks.iter_mut().enumerate() {
-            let scaled = counts[i].mul_no_nan(*peak * values[i].abs());
+            let scaled = counts[i].mul_no_nan(*peak);
             *peak = scaled.if_finite(scaled, V::zero());
         }
         tile.max(peaks)

@@ -4,7 +4,7 @@ use candle_core::Result;
 
 use super::Options;
 use crate::gpu::entry::Access::*;
-use crate::gpu::entry::{Body, Entry, F32, F64, OptionSet, entry, program};
+use crate::gpu::entry::{Body, Entry, F32, F64, WITH_NONE, entry, program};
 use crate::gpu::{GpuKernel, Launcher, Program, Request};
 
 pub static PROGRAM: Program = program!("total", [TOTAL]);
@@ -12,8 +12,8 @@ pub static PROGRAM: Program = program!("total", [TOTAL]);
 static TOTAL: Entry = Entry {
     state_values: [8, 8],
     instances: &[
-        (F32, Strided, OptionSet::None, 4, 256),
-        (F64, Strided, OptionSet::None, 4, 256),
+        (F32, Strided, WITH_NONE, 4, 256),
+        (F64, Strided, WITH_NONE, 4, 256),
     ],
     ..entry!("total", Body::Reduce)
 };
@@ -21,6 +21,10 @@ static TOTAL: Entry = Entry {
 impl GpuKernel for Options {
     fn program(&self) -> &'static Program {
         &PROGRAM
+    }
+
+    fn takes_subrows(&self) -> bool {
+        true
     }
 
     fn launch(&self, gpu: &mut Launcher) -> Result<()> {

@@ -29,8 +29,9 @@ kernel! {
         TARGETS: Each,
         /// Accumulators.
         Z_LOSSES: Each,
-        /// Accumulators.
+        /// Accumulators, whose product is `upstream`.
         GRAD_OUT: Each,
+        ROW_WEIGHTS: Each,
         /// Dense accumulators, by class.
         WEIGHTS: Table,
         /// One accumulator, bound with `WEIGHTS` under `headroom` with smoothing.

@@ -3,6 +3,7 @@
 #[cfg(feature = "nccl")]
 pub mod nccl;
 mod objective;
+mod options;
 mod passes;
 mod shard;
 
@@ -59,14 +60,15 @@ pub enum Reduction {
 #[must_use]
 pub struct CrossEntropy {
     pub(super) class_dim: Reduced,
-    reduction: Reduction,
+    pub(super) reduction: Reduction,
     ignore_index: Option<i64>,
     label_smoothing: f64,
     class_weights: Option<Argument>,
+    row_weights: Option<Argument>,
     scale: Option<f64>,
     softcap: Option<f64>,
     z_loss: f64,
-    grad_scale: Option<f64>,
+    pub(super) grad_scale: Option<f64>,
     check_targets: bool,
     shards: Option<Shards>,
 }
@@ -105,6 +107,13 @@ impl CrossEntropy {
     /// A weight for each class, `[C]`.
     pub fn class_weights(mut self, weights: &Tensor) -> Self {
         self.class_weights = Some(Argument::new("class_weights", weights));
+        self
+    }
+
+    /// A factor of any sign for each row's loss, z-loss included. It broadcasts to the rows, and leaves
+    /// the divisor of a mean alone.
+    pub fn row_weights(mut self, weights: &Tensor) -> Self {
+        self.row_weights = Some(Argument::new("row_weights", weights));
         self
     }
 

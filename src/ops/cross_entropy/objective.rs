@@ -4,12 +4,9 @@ use candle_core::{DType, Layout, Result, Shape};
 
 use super::{CrossEntropy, Reduction};
 use crate::backend::{Backend, Call, JobBuilder, tensor};
-use crate::error::ensure;
-use crate::job::scaling::Scaling;
 use crate::job::{View, X, acc_dtype};
-use crate::kernels::loss::{self, SHRINK, SUMMARY_LEN};
+use crate::kernels::loss::{self, SUMMARY_LEN};
 use crate::kernels::total;
-use crate::locks::Argument;
 use crate::ops::check;
 use crate::ops::dense::Dense;
 
@@ -35,6 +32,8 @@ pub struct Objective<'a, B: Backend> {
     /// `None` for probability targets.
     ids: Option<View<'a, B>>,
     weights: Option<Dense<'a, B>>,
+    /// One for each row. The jobs of the rows must bind them.
+    pub row_weights: Option<Dense<'a, B>>,
     pub options: loss::Options,
 }
 
@@ -55,102 +54,6 @@ impl<B: Backend> RowLosses<B> {
     }
 }
 
-impl CrossEntropy {
-    /// The tensors that were given to setters.
-    pub(in crate::ops) fn constants(&self) -> impl Iterator<Item = &Argument> + Clone {
-        self.class_weights.iter()
-    }
-
-    /// A rank must not, since another may hold the same tensor and wait for it.
-    pub(in crate::ops) fn wait_for_writers<const N: usize>(&self, inputs: [&Argument; N]) {
-        if self.shards.is_none() {
-            inputs.into_iter().for_each(Argument::wait_for_writers);
-        }
-    }
-
-    pub(in crate::ops) fn result_dims<'d>(&self, row_dims: &'d [usize]) -> &'d [usize] {
-        match self.reduction {
-            Reduction::None => row_dims,
-            Reduction::Mean | Reduction::Sum => &[],
-        }
-    }
-
-    /// The options of the kernel, for a rank that holds `here` classes.
-    fn checked_options(
-        &self,
-        op: &str,
-        dtype: DType,
-        here: usize,
-        ids: bool,
-    ) -> Result<loss::Options> {
-        let (smoothing, z_loss) = (self.label_smoothing, self.z_loss);
-        let grad_scale = self.grad_scale.unwrap_or(1.);
-        check::scale(op, self.scale, dtype)?;
-        check::positive(op, "softcap", self.softcap)?;
-        ensure!(
-            op,
-            (0. ..=1.).contains(&smoothing),
-            "label_smoothing must be from 0 to 1, got {smoothing}"
-        );
-        ensure!(
-            op,
-            z_loss.is_finite() && z_loss >= 0.,
-            "z_loss must be finite and not negative, got {z_loss}"
-        );
-        ensure!(
-            op,
-            grad_scale.is_finite(),
-            "grad_scale must be finite, got {grad_scale}"
-        );
-        check::factor(op, "label_smoothing", smoothing, dtype)?;
-        check::factor(op, "z_loss", z_loss, dtype)?;
-        check::factor(op, "grad_scale", grad_scale, dtype)?;
-        if grad_scale.abs() > 1. {
-            check::factor(
-                op,
-                "grad_scale times scale",
-                grad_scale * self.scale.unwrap_or(1.).max(1.),
-                dtype,
-            )?;
-        }
-        let (first_class, classes) = match &self.shards {
-            Some(shards) => shards.check(op, here)?,
-            None => (0, here),
-        };
-        if let Some(weights) = &self.class_weights {
-            check::constant(op, "class_weights", weights)?;
-            check::shape(op, "class_weights", weights.dims(), &[classes])?;
-        }
-        let by_default = [-100, u32::MAX.into()];
-        let scale = self.scale.unwrap_or(1.);
-        Ok(loss::Options {
-            ids,
-            probabilities: !ids,
-            soft: !ids || smoothing != 0.,
-            mean: self.reduction == Reduction::Mean,
-            scale,
-            scaling: Scaling::new(acc_dtype(dtype), scale, self.softcap, false),
-            confidence: 1. - smoothing,
-            share: smoothing / classes.max(1) as f64,
-            z_loss,
-            grad_scale,
-            shrink: if self.reduction == Reduction::None {
-                1.
-            } else {
-                SHRINK
-            },
-            ignored: self.ignore_index.map_or(by_default, |index| [index; 2]),
-            classes,
-            first_class,
-            shards: self
-                .shards
-                .as_ref()
-                .map_or(0, |shards| shards.classes.len() as u32),
-            ..Default::default()
-        })
-    }
-}
-
 impl<'a, B: Backend> Objective<'a, B> {
     /// `here` is the number of classes on this rank, whose logits are in `dtype`.
     pub fn new(
@@ -167,8 +70,15 @@ impl<'a, B: Backend> Objective<'a, B> {
         }
         let (weights, acc) = (call.maybe_view(&op.class_weights)?, acc_dtype(dtype));
         let weights = weights.map(|weights| Dense::new(call, weights, acc));
+        if let Some(row_weights) = &op.row_weights {
+            check::constant(call.op, "row_weights", row_weights)?;
+            check::broadcasts(call.op, "row_weights", row_weights.dims(), &row_dims)?;
+        }
+        let row_weights = call.maybe_view(&op.row_weights)?;
+        let row_weights = row_weights.map(|it| Dense::broadcast(call, it, &row_dims, acc));
         Ok(Self {
             op,
+            row_weights: row_weights.transpose()?,
             call,
             acc,
             row_dims,
@@ -176,6 +86,17 @@ impl<'a, B: Backend> Objective<'a, B> {
             weights: weights.transpose()?,
             options,
         })
+    }
+
+    /// The same loss over some of the rows, given their class ids and row weights.
+    pub fn over(self, ids: View<'a, B>, row_weights: Option<Dense<'a, B>>) -> Self {
+        let (row_dims, ids) = (ids.dims().to_vec(), Some(ids));
+        Self {
+            row_dims,
+            ids,
+            row_weights,
+            ..self
+        }
     }
 
     /// Looks at the class ids where that is free or was asked for. It comes after the allocations,

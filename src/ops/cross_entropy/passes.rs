@@ -67,14 +67,21 @@ impl<'a, B: Backend> Problem<'a, B> {
                 false => job.each(loss::TARGETS, self.targets),
             }
         };
-        let rows = kept(dims, &[self.class_dim]).iter().product();
-        let gathered = objective.exchange(rows, job)?;
+        let row_dims = kept(dims, &[self.class_dim]);
+        let gathered = objective.exchange(row_dims.iter().product(), job)?;
         let factors = match gradient {
             Some(_) => objective.mean_factors()?,
             None => None,
         };
         let job = RowLosses::bind(losses, job(), 0).per_row(loss::GRAD_OUT, grad_out);
-        let job = bind_factors(job, factors.as_ref());
+        let row_weights = objective
+            .row_weights
+            .as_ref()
+            .map(|it| (it.storage(), it.layout(&row_dims, 0)));
+        let row_weights = row_weights
+            .as_ref()
+            .map(|(storage, layout)| View::new(*storage, layout));
+        let job = bind_factors(job, factors.as_ref()).per_row(loss::ROW_WEIGHTS, row_weights);
         objective.run(job.output(OUT, gradient, 0), gathered.as_ref())
     }
 

@@ -11,9 +11,9 @@ const ROW_ALIGNMENT: usize = 8;
 const TILE: usize = 128;
 /// A matrix product gains nothing from more workspace.
 const MAX_WORKSPACE: usize = 16 << 20;
-/// Each slice rounds a half-precision weight gradient once more, and the error grows with the
-/// root of their number. Past this many, the gradient is computed by slices of classes instead.
-const MAX_ROUNDINGS: usize = 8;
+/// Each slice rounds a half-precision weight gradient once more. Past this many, errors that all have
+/// one sign could reach the bound, so the gradient is computed by slices of classes instead.
+const MAX_ROUNDINGS: usize = 16;
 /// Room for a row's losses and z-losses, its target, upstream gradient and summary.
 const BYTES_BESIDE_A_ROW: usize = 56;
 
@@ -30,7 +30,10 @@ pub struct Budget {
 /// What is to be cut into slices. Neither count is 0.
 #[derive(Clone, Copy)]
 pub struct Logits {
+    /// Of the inputs, and so of the logits' gradient.
     pub dtype: DType,
+    /// The logits are f32 although the inputs are halves, and so need room beside their gradient.
+    pub widened: bool,
     pub rows: usize,
     /// Of the widest shard, so that all ranks cut the same slices.
     pub classes: usize,
@@ -47,11 +50,14 @@ impl Budget {
     pub fn new(bytes: usize, logits: Logits, usable: fn(usize) -> usize) -> Result<Self> {
         let Logits {
             dtype,
+            widened,
             rows,
             classes,
             copies,
         } = logits;
-        let row_bytes = padded(classes).saturating_mul(dtype.size_in_bytes());
+        // With widened logits, there is a buffer of this size and one of twice that.
+        let (size, shares) = (dtype.size_in_bytes(), if widened { 3 } else { 1 });
+        let row_bytes = padded(classes).saturating_mul(size * shares);
         ensure!(
             OP,
             bytes >= row_bytes,
@@ -60,12 +66,13 @@ impl Budget {
         let spare = (bytes - row_bytes) / 8;
         let (workspace, copy_bytes) = (spare.min(MAX_WORKSPACE), usable(spare));
         let left = bytes - workspace - spare.min(rows.saturating_mul(BYTES_BESIDE_A_ROW));
-        let for_logits = |copies: bool| usable(left - usize::from(copies) * copy_bytes);
+        let for_logits =
+            |copies: bool| usable((left - usize::from(copies) * copy_bytes) / shares) / size;
 
-        let slice_rows = even_slices(rows, (for_logits(copies) / row_bytes).max(1));
-        let rounds_often = dtype.size_in_bytes() == 2 && rows.div_ceil(slice_rows) > MAX_ROUNDINGS;
+        let slice_rows = even_slices(rows, (for_logits(copies) / padded(classes)).max(1));
+        let rounds_often = size == 2 && rows.div_ceil(slice_rows) > MAX_ROUNDINGS;
         let slice_classes = rounds_often.then(|| {
-            let most = for_logits(true) / dtype.size_in_bytes() / rows / ROW_ALIGNMENT;
+            let most = for_logits(true) / rows / ROW_ALIGNMENT;
             even_slices(padded(classes) / ROW_ALIGNMENT, most.max(1)) * ROW_ALIGNMENT
         });
         Ok(Self {
@@ -102,6 +109,7 @@ mod tests {
             bytes,
             Logits {
                 dtype,
+                widened: false,
                 rows,
                 classes,
                 copies,
@@ -116,6 +124,7 @@ mod tests {
         for (classes, bytes) in [(50257, 1 << 30), (50257, 600 << 20), (1025, 64 * 4 * 1025)] {
             let logits = Logits {
                 dtype,
+                widened: false,
                 rows,
                 classes,
                 copies,

@@ -2,12 +2,15 @@
 
 mod budget;
 mod headroom;
+mod logits;
 mod matrix;
 mod passes;
+mod skip;
 mod slices;
 mod tiles;
+mod train;
 
-use candle_core::{CustomOp3, Result, Shape, Tensor};
+use candle_core::{CustomOp3, DType, Result, Shape, Tensor};
 
 use super::cross_entropy::CrossEntropy;
 use super::{check, first_order};
@@ -15,7 +18,7 @@ use crate::backend::{Backend, Call, Output};
 use crate::job::{View, acc_dtype};
 use crate::locks::Argument;
 use crate::ops::dispatch::{forward_to, with_call};
-use passes::{Arguments, Outcome, Wanted};
+use passes::{Arguments, Gradients, Outcome, Wanted};
 
 const OP: &str = "linear_cross_entropy";
 
@@ -24,7 +27,7 @@ const OP: &str = "linear_cross_entropy";
 ///
 /// `hidden` is `[.., width]`, `weight` is `[classes, width]` as in `candle_nn::Linear`, and the
 /// targets are class ids. With half inputs the logits are rounded to that type, as a linear layer
-/// rounds them.
+/// rounds them, unless [`logits_dtype`](Self::logits_dtype) is set.
 ///
 /// ```
 /// use candle_core::{Device, Tensor};
@@ -44,6 +47,8 @@ pub struct LinearCrossEntropy {
     loss: CrossEntropy,
     bias: Option<Argument>,
     scratch_bytes: usize,
+    skip_ignored: bool,
+    logits_dtype: Option<DType>,
 }
 
 impl LinearCrossEntropy {
@@ -54,10 +59,12 @@ impl LinearCrossEntropy {
             loss,
             bias: None,
             scratch_bytes: 1 << 30,
+            skip_ignored: false,
+            logits_dtype: None,
         }
     }
 
-    /// A constant bias, `[classes]`.
+    /// A bias, `[classes]`. Only [`forward_train`](Self::forward_train) takes one that tracks gradients.
     pub fn bias(mut self, bias: &Tensor) -> Self {
         self.bias = Some(Argument::new("the bias", bias));
         self
@@ -70,6 +77,19 @@ impl LinearCrossEntropy {
         self
     }
 
+    /// Leaves ignored rows out of the matrix products, as the CPU always does. A GPU then waits once for
+    /// the targets, so the call cannot be part of a CUDA graph.
+    pub fn skip_ignored(mut self) -> Self {
+        self.skip_ignored = true;
+        self
+    }
+
+    /// With `DType::F32`, the logits of half inputs are not rounded to a half.
+    pub fn logits_dtype(mut self, dtype: DType) -> Self {
+        self.logits_dtype = Some(dtype);
+        self
+    }
+
     /// `(loss, d_hidden, d_weight)`, with no autograd graph. Unlike `backward()`, it computes the
     /// logits once.
     pub fn loss_and_grads(
@@ -78,10 +98,11 @@ impl LinearCrossEntropy {
         weight: &Tensor,
         targets: &Tensor,
     ) -> Result<(Tensor, Tensor, Tensor)> {
-        let outputs = self.compute([hidden, weight, targets], None, Wanted::ALL)?;
-        match outputs.map(|output| output.map(Output::into_tensor)) {
-            [Some(loss), Some(d_hidden), Some(d_weight)] => Ok((loss, d_hidden, d_weight)),
-            _ => unreachable!("all three were wanted"),
+        match self.loss_and([hidden, weight, targets], [true, true, false])? {
+            (loss, [Some(d_hidden), Some(d_weight), _]) => {
+                Ok((loss.into_tensor(), d_hidden, d_weight))
+            }
+            _ => unreachable!("both were wanted"),
         }
     }
 
@@ -92,15 +113,28 @@ impl LinearCrossEntropy {
         weight: &Tensor,
         targets: &Tensor,
     ) -> Result<(Tensor, Tensor)> {
-        let wanted = Wanted {
-            d_weight: false,
-            ..Wanted::ALL
-        };
-        let outputs = self.compute([hidden, weight, targets], None, wanted)?;
-        match outputs.map(|output| output.map(Output::into_tensor)) {
-            [Some(loss), Some(d_hidden), _] => Ok((loss, d_hidden)),
-            _ => unreachable!("both were wanted"),
+        match self.loss_and([hidden, weight, targets], [true, false, false])? {
+            (loss, [Some(d_hidden), ..]) => Ok((loss.into_tensor(), d_hidden)),
+            _ => unreachable!("it was wanted"),
         }
+    }
+
+    /// The loss, and the wanted gradients times `grad_scale`.
+    fn loss_and(
+        &self,
+        inputs: [&Tensor; 3],
+        gradients: [bool; 3],
+    ) -> Result<(Output, Gradients<Tensor>)> {
+        let (loss, gradients) = self.compute(
+            inputs,
+            None,
+            Wanted {
+                loss: true,
+                gradients,
+            },
+        )?;
+        let gradients = gradients.map(|output| output.map(Output::into_tensor));
+        Ok((loss.expect("the loss was wanted"), gradients))
     }
 
     /// The tensors that were given to setters.
@@ -108,13 +142,13 @@ impl LinearCrossEntropy {
         self.loss.constants().chain(&self.bias)
     }
 
-    /// The loss and the two gradients, each if it is wanted.
+    /// The loss and the gradients, each if it is wanted.
     fn compute(
         &self,
         [hidden, weight, targets]: [&Tensor; 3],
         grad_out: Option<&Tensor>,
         wanted: Wanted,
-    ) -> Result<[Option<Output>; 3]> {
+    ) -> Result<(Option<Output>, Gradients<Output>)> {
         let hidden = Argument::new("hidden", hidden);
         let (weight, targets) = (
             Argument::new("the weight", weight),
@@ -132,14 +166,17 @@ impl LinearCrossEntropy {
             };
             let Outcome {
                 loss,
-                d_hidden,
-                d_weight,
+                gradients: [d_hidden, d_weight, d_bias],
             } = passes::run(self, call, arguments, wanted)?;
-            Ok([
-                loss.map(|(loss, shape)| Output::new(loss, shape)),
+            let gradients = [
                 d_hidden.map(|d_hidden| Output::new(d_hidden, hidden.shape())),
                 d_weight.map(|d_weight| Output::new(d_weight, weight.shape())),
-            ])
+                d_bias.map(|d_bias| Output::new(d_bias, weight.dims()[0])),
+            ];
+            Ok((
+                loss.map(|(loss, shape)| Output::new(loss, shape)),
+                gradients,
+            ))
         })
     }
 
@@ -158,8 +195,7 @@ impl LinearCrossEntropy {
         };
         let wanted = Wanted {
             loss: true,
-            d_hidden: false,
-            d_weight: false,
+            gradients: [false; 3],
         };
         let outcome = passes::run(self, call, arguments, wanted)?;
         Ok(outcome.loss.expect("the loss was wanted"))
@@ -196,10 +232,13 @@ impl CustomOp3 for LinearCrossEntropy {
         check::backward(OP, weight, grad_out, result)?;
         let wanted = Wanted {
             loss: false,
-            d_hidden: hidden.track_op() || !weight.track_op(),
-            d_weight: weight.track_op() || !hidden.track_op(),
+            gradients: [
+                hidden.track_op() || !weight.track_op(),
+                weight.track_op() || !hidden.track_op(),
+                false,
+            ],
         };
-        let [_, d_hidden, d_weight] =
+        let (_, [d_hidden, d_weight, _]) =
             self.compute([hidden, weight, targets], Some(grad_out), wanted)?;
         let sources = [loss, hidden, weight, grad_out];
         let tracked = |gradient: Option<Output>| {

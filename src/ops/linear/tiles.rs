@@ -8,6 +8,9 @@ use crate::job::{OUT, View, X, acc_dtype};
 use crate::job::product::Product;
 use crate::kernels::convert;
 
+/// Smaller tiles cost more to copy and to start than to multiply. Four of these take 1 MiB in f32.
+const LEAST_EDGE: usize = 256;
+
 /// Builds the product from Candle's own, which has no alpha or beta, on tiles of the accumulator's dtype.
 pub fn multiply_by_tiles<B: Backend>(call: Call<B>, product: Product<B>) -> Result<()> {
     let (a, b) = (product.a, product.b);
@@ -15,7 +18,7 @@ pub fn multiply_by_tiles<B: Backend>(call: Call<B>, product: Product<B>) -> Resu
     let dtype = acc_dtype(a.dtype());
     // Four tiles live at once: one of each factor, their product, and the sum of those.
     let edge = (usable::<B>(product.workspace / 4) / dtype.size_in_bytes()).isqrt();
-    let edge = edge.max(32) / 32 * 32;
+    let edge = edge.max(LEAST_EDGE) / 32 * 32;
     let spans = |len: usize| {
         (0..len)
             .step_by(edge)
@@ -34,7 +37,7 @@ pub fn multiply_by_tiles<B: Backend>(call: Call<B>, product: Product<B>) -> Resu
                 let term = multiply(depth)?;
                 let add = convert::Options {
                     accumulate: true,
-                    ..Default::default()
+                    ..convert::Options::copy()
                 };
                 let job = call.job(dense.dims(), &[1]);
                 let job = job.each(X, View::new(&term, &dense));
@@ -46,12 +49,12 @@ pub fn multiply_by_tiles<B: Backend>(call: Call<B>, product: Product<B>) -> Resu
                 .table(
                     convert::FACTOR,
                     factors,
-                    places.map_or(0, |[alpha, _]| alpha),
+                    places.map_or(0, |[alpha, ..]| alpha),
                 )
                 .strided_output(product.out, &tile(product.out_layout, rows, cols)?)
                 .run(&convert::Options {
                     accumulate,
-                    ..Default::default()
+                    ..convert::Options::copy()
                 })?;
         }
     }

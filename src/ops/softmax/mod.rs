@@ -1,8 +1,9 @@
 //! Softmax: the builder and its drop-in functions.
 
 mod checks;
-mod flags;
+mod mask;
 mod passes;
+mod sinks;
 mod write_into;
 
 use candle_core::shape::Dim;
@@ -121,7 +122,8 @@ impl Softmax {
     }
 
     /// Lets `logits[h]`, as given, join the normaliser of each row, with `h` as for
-    /// [`alibi`](Self::alibi). A sink has no output.
+    /// [`alibi`](Self::alibi). A sink has no output. They may track gradients if the op is applied
+    /// with [`Module::forward`].
     pub fn sinks(mut self, logits: &Tensor) -> Self {
         self.sinks = Some(Argument::new("sinks", logits));
         self
@@ -136,7 +138,10 @@ impl Softmax {
 
 impl Module for Softmax {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        xs.apply_op1(self.clone())
+        match &self.sinks {
+            Some(sinks) if sinks.track_op() => self.learn_sinks(xs, sinks),
+            _ => xs.apply_op1(self.clone()),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use candle_core::{CustomOp1, CustomOp2, DType, Layout, Result, Shape, Tensor};
 
-use super::flags::Flags;
+use super::mask::Mask;
 use super::{OP, Softmax};
 use crate::backend::{Backend, Call, JobBuilder, Output};
 use crate::job::scaling::Scaling;
@@ -30,20 +30,18 @@ impl Softmax {
         self.output_dtype.unwrap_or(input)
     }
 
-    /// Adds the options to a job over `dims` that has its input, mask and output, and runs it.
+    /// Adds the options to a job over `dims` that has its input and output, and runs it.
     pub(super) fn run<B: Backend>(
         &self,
         call: Call<B>,
         job: JobBuilder<B, Options>,
-        dims: &[usize],
+        (dims, mask): (&[usize], Option<View<B>>),
         options: Options,
     ) -> Result<()> {
-        let flags = |mask| {
-            call.maybe_view(mask)?
-                .map(|mask| Flags::new(call, mask))
-                .transpose()
-        };
-        let (keep, drop) = (flags(&self.keep_where)?, flags(&self.drop_where)?);
+        let ready = |mask| Mask::new(call, mask, dims);
+        let bias = mask.map(ready).transpose()?;
+        let keep = call.maybe_view(&self.keep_where)?.map(ready).transpose()?;
+        let drop = call.maybe_view(&self.drop_where)?.map(ready).transpose()?;
         let lengths = call.maybe_view(&self.key_lengths)?;
         let (slopes, sinks) = (call.maybe_view(&self.alibi)?, call.maybe_view(&self.sinks)?);
         if dims.contains(&0) {
@@ -52,8 +50,9 @@ impl Softmax {
 
         let queries = dims.len().checked_sub(2);
         let mut job = job
-            .each(slot::KEEP, keep.as_ref().map(Flags::view))
-            .each(slot::DROP, drop.as_ref().map(Flags::view))
+            .each(slot::BIAS, bias.as_ref().map(Mask::view))
+            .each(slot::KEEP, keep.as_ref().map(Mask::view))
+            .each(slot::DROP, drop.as_ref().map(Mask::view))
             .leading(slot::LENGTHS, lengths, queries.unwrap_or(0));
         if self.causal || self.window.is_some() || slopes.is_some() {
             job = job.index(slot::QUERY, queries);
@@ -102,7 +101,7 @@ impl Softmax {
         }
     }
 
-    fn plain<B: Backend>(&self, call: Call<B>, xs: View<B>) -> Result<(B, Shape)> {
+    pub(super) fn plain<B: Backend>(&self, call: Call<B>, xs: View<B>) -> Result<(B, Shape)> {
         self.probabilities(call, xs, None)
     }
 
@@ -120,11 +119,11 @@ impl Softmax {
         let dims = xs.dims();
         let reduced = self.check(xs.dtype(), dims, mask)?;
         let mut out = call.allocate(self.result_dtype(xs.dtype()), dims)?;
-        let job = call.job(dims, &reduced).each(X, xs).each(slot::BIAS, mask);
+        let job = call.job(dims, &reduced).each(X, xs);
         self.run(
             call,
             job.output(OUT, &mut out, 0),
-            dims,
+            (dims, mask),
             self.options(xs.dtype(), mask.is_some()),
         )?;
         Ok((out, dims.into()))
@@ -197,7 +196,7 @@ impl Softmax {
             dims,
         )?;
 
-        let job = call.job(dims, &reduced).each(X, xs).each(slot::BIAS, mask);
+        let job = call.job(dims, &reduced).each(X, xs);
         let job = job.each(slot::GRAD_OUT, grad_out);
         // Only the CPU is slower at computing the probabilities again than at reading them.
         let job = job.each(
@@ -208,7 +207,7 @@ impl Softmax {
             bias_gradient,
             ..self.options(xs.dtype(), mask.is_some())
         };
-        self.run(call, job.output(OUT, &mut terms, 0), dims, options)?;
+        self.run(call, job.output(OUT, &mut terms, 0), (dims, mask), options)?;
         if direct {
             return Ok(Output::new(terms, of.dims()));
         }

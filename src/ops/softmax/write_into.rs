@@ -6,7 +6,6 @@ use super::{OP, Softmax};
 use crate::backend::{Backend, Call};
 use crate::error::{element_count, ensure};
 use crate::job::{OUT, X};
-use crate::kernels::softmax::BIAS;
 use crate::locks::{self, Argument, Locks};
 use crate::ops::check;
 use crate::ops::dispatch::on_backend;
@@ -93,12 +92,13 @@ impl Softmax {
 
         let dtype = xs.map_or(out.dtype(), |xs| xs.dtype());
         let reduced = self.check(dtype, dims, mask)?;
-        let job = call.job(dims, &reduced).each(BIAS, mask);
-        let job = job.output(OUT, out, layout.start_offset());
+        let job = call
+            .job(dims, &reduced)
+            .output(OUT, out, layout.start_offset());
         let job = match xs {
             Some(xs) => job.each(X, xs),
             None => job.in_place(),
         };
-        self.run(call, job, dims, self.options(dtype, mask.is_some()))
+        self.run(call, job, (dims, mask), self.options(dtype, mask.is_some()))
     }
 }

@@ -5,10 +5,13 @@ mod extremes;
 mod gradients;
 mod layouts;
 mod masks;
+mod option_sets;
 mod overflow;
 mod precision;
 mod short_rows;
+mod short_segments;
 mod side_by_side;
+mod tiny_rows;
 mod widths;
 
 use anyhow::Result;

@@ -295,7 +295,7 @@ fn of_tensors_that_track_gradients(b: &Backend) -> Result<()> {
             &["softmax: alibi", "detach"],
         );
         refused(
-            Softmax::new().sinks(&tracked).forward(&scores),
+            scores.apply_op1(Softmax::new().sinks(&tracked)),
             &["softmax: sinks", "detach"],
         );
         refused(

@@ -15,6 +15,7 @@ pub struct LossOptions {
     pub ignore_index: Option<i64>,
     pub label_smoothing: Option<f64>,
     pub class_weights: Option<Input>,
+    pub row_weights: Option<Input>,
     pub scale: Option<f64>,
     pub softcap: Option<f64>,
     pub z_loss: Option<f64>,
@@ -62,6 +63,17 @@ impl LossOptions {
             grad_scale: draw.maybe(0.3, |draw| draw.one_of(&[-0.5, 3.0, 64.0])),
             ..Self::default()
         }
+    }
+
+    /// In a sum they have one sign, since a bound that is relative to it says nothing where terms cancel.
+    pub fn draw_row_weights(&mut self, draw: &mut Draw, rows: &[usize]) {
+        let is_per_row = self.reduction == Some(Reduction::None);
+        self.row_weights = draw.maybe(0.3, |draw| {
+            let (dims, sign) = (draw.shape_within(rows), draw.one_of(&[-1.0, 1.0]));
+            let mut weights = draw.uniform(&dims, if is_per_row { -3.0 } else { 0.2 }, 3.0);
+            draw.sprinkle(&mut weights, 0.1, 0.0);
+            draw.constant(weights.map(|weight| sign * weight))
+        });
     }
 
     /// Class ids for `logits`: some at the largest logit, some ignored and, for a GPU, some out of range.
@@ -142,6 +154,7 @@ impl LossOptions {
         op = self.sharded.iter().fold(op, |op, (group, classes)| {
             op.sharded(group.clone(), classes)
         });
+        op = stage.set(op, CrossEntropy::row_weights, &self.row_weights)?;
         stage.set(op, CrossEntropy::class_weights, &self.class_weights)
     }
 }
@@ -217,6 +230,8 @@ impl LossCase {
             options,
             upstream,
         };
+        case.options
+            .draw_row_weights(draw, &kept_dims(&dims, &[dim], false));
         if draw.chance(0.3) {
             case = case.with_probabilities(draw);
             case.options.ignore_index = None;
@@ -246,6 +261,7 @@ impl LossCase {
     fn gradient_norm(&self, label_smoothing: Option<f64>) -> f64 {
         let options = LossOptions {
             label_smoothing,
+            row_weights: None,
             ..self.options.clone()
         };
         let loss = reference::loss(

@@ -13,6 +13,8 @@ pub struct LinearCase {
     pub targets: Input,
     pub bias: Option<Input>,
     pub scratch_bytes: Option<usize>,
+    pub skip_ignored: bool,
+    pub logits_dtype: Option<DType>,
     pub options: LossOptions,
     /// With one, `bwd` is checked as well as the `loss_and_…` methods.
     pub upstream: Option<Input>,
@@ -112,6 +114,9 @@ impl LinearCase {
             .draw_ids(draw, &Array::full(&[&*rows, &[classes]].concat(), 0.0));
         let loss_dims = case.options.loss_dims(&[&*rows, &[classes]].concat());
         case.upstream = Some(draw.upstream(&loss_dims, wide(dtype)));
+        case.options.draw_row_weights(draw, &rows);
+        case.skip_ignored = draw.chance(0.4);
+        case.logits_dtype = draw.maybe(0.3, |_| wide(dtype));
         if draw.chance(0.7) {
             case.in_slices()
         } else {
@@ -125,6 +130,15 @@ impl LinearCase {
             .scratch_bytes
             .into_iter()
             .fold(op, LinearCrossEntropy::scratch_bytes);
+        let op = self
+            .logits_dtype
+            .into_iter()
+            .fold(op, LinearCrossEntropy::logits_dtype);
+        let op = if self.skip_ignored {
+            op.skip_ignored()
+        } else {
+            op
+        };
         stage.set(op, LinearCrossEntropy::bias, &self.bias)
     }
 }

@@ -20,6 +20,10 @@ pub fn loss(options: &LossOptions, logits: &Array, targets: &Input, upstream: &A
     let classes = row_dims.remove(class_dim);
     let rows = rows(&logits.dims, &[class_dim]);
     let upstream = upstream.broadcast(&row_dims).values;
+    let row_weights = options
+        .row_weights
+        .as_ref()
+        .map(|it| it.array.broadcast(&row_dims).values);
     let (smoothing, lambda) = (
         options.label_smoothing.unwrap_or(0.0),
         options.z_loss.unwrap_or(0.0),
@@ -60,6 +64,8 @@ pub fn loss(options: &LossOptions, logits: &Array, targets: &Input, upstream: &A
     let mut dropped = vec![true; logits.values.len()];
     for r in kept {
         let row = &rows[r];
+        let row_weight = row_weights.as_ref().map_or(1.0, |weights| weights[r]);
+        let z_share = z_share * row_weight;
         let load = |&i: &usize| scaled_and_capped(logits.values[i], options.scale, options.softcap);
         let (z, slopes): (Vec<f64>, Vec<f64>) = row.iter().map(load).unzip();
         let (lp, lse) = log_softmax(&z);
@@ -70,7 +76,7 @@ pub fn loss(options: &LossOptions, logits: &Array, targets: &Input, upstream: &A
         };
         // The row's loss is −Σ a[c] · lp[c].
         let coefficient =
-            |c| share * w(c) * ((1.0 - smoothing) * q(c) + smoothing / classes as f64);
+            |c| share * row_weight * w(c) * ((1.0 - smoothing) * q(c) + smoothing / classes as f64);
         let a: Vec<f64> = (0..classes).map(coefficient).collect();
         let total = sum(&a);
         let lse = if lse == -INF { 0.0 } else { lse };
@@ -82,7 +88,8 @@ pub fn loss(options: &LossOptions, logits: &Array, targets: &Input, upstream: &A
             let dz = (total - a[c]) * lp[c].exp() + a[c] * lp[c].exp_m1();
             let dz = dz + 2.0 * z_share * lambda * lse * lp[c].exp();
             d_logits.values[i] = upstream[r] * slopes[c] * dz;
-            d_targets.values[i] = -upstream[r] * share * w(c) * (1.0 - smoothing) * lp[c];
+            d_targets.values[i] =
+                -upstream[r] * share * row_weight * w(c) * (1.0 - smoothing) * lp[c];
             dropped[i] = false;
         }
     }

@@ -6,6 +6,7 @@ pub struct Linear {
     pub loss: Array,
     pub d_hidden: Array,
     pub d_weight: Array,
+    pub d_bias: Array,
 }
 
 pub fn logits(case: &LinearCase) -> Array {
@@ -36,5 +37,6 @@ pub fn loss(case: &LinearCase, logits: &Array, upstream: &Array) -> Linear {
         loss: inner.loss,
         d_hidden,
         d_weight,
+        d_bias: inner.d_logits.sum_to(&[classes]),
     }
 }

@@ -18,8 +18,8 @@ use crate::cpu::view::{Buffer, Scratch};
 use crate::cpu::walk::{Op, Tile, TilePolicy, walk};
 use crate::job::{OUT, Rows, X};
 use crate::kernels::loss::{
-    BIAS, GRAD_OUT, LOSS_FACTOR, LOSSES, Options, SHARDS, SHRINK, SUMMARY, SUMMARY_LEN, TARGETS,
-    WEIGHTS, Z_LOSS_FACTOR, Z_LOSSES,
+    BIAS, GRAD_OUT, LOSS_FACTOR, LOSSES, Options, ROW_WEIGHTS, SHARDS, SHRINK, SUMMARY,
+    SUMMARY_LEN, TARGETS, WEIGHTS, Z_LOSS_FACTOR, Z_LOSSES,
 };
 use chosen::Chosen;
 
@@ -197,12 +197,13 @@ impl Loss {
         if self.is_log_sum_exp() {
             return rows.store_per_row(LOSSES, state.softmax.log_sum_exp(unit));
         }
-        let shrink = self.options.shrink;
+        let shrink = V::splat(self.options.shrink) * row_weights(rows);
         let gap = self.gap(state.softmax.base(), self.capped(row.picked));
-        let gaps = (row.hard.mul_no_nan(gap) + state.gaps) * V::splat(shrink / SHRINK);
+        let gaps =
+            (shrink * V::splat(1. / SHRINK)).mul_no_nan(row.hard.mul_no_nan(gap) + state.gaps);
         // The last term is there even with no weight, to pass on a NaN.
-        let loss = gaps + (row.hard + state.mass) * V::splat(shrink) * state.softmax.log_sum();
-        let z_loss = V::splat(self.options.z_loss * shrink) * root * root;
+        let loss = gaps + (row.hard + state.mass) * shrink * state.softmax.log_sum();
+        let z_loss = V::splat(self.options.z_loss) * shrink * root * root;
         let (loss, z_loss) = (row.counts.mul_no_nan(loss), row.counts.mul_no_nan(z_loss));
         rows.store_per_row(Z_LOSSES, z_loss);
         rows.store_per_row(
@@ -213,6 +214,14 @@ impl Loss {
                 loss + z_loss
             },
         );
+    }
+}
+
+#[inline(always)]
+fn row_weights<V: Vector>(rows: &Tile) -> V {
+    match rows.has(ROW_WEIGHTS) {
+        true => rows.per_row(ROW_WEIGHTS),
+        false => V::one(),
     }
 }
 
@@ -298,7 +307,7 @@ impl<V: Vector> Op<V> for Loss {
             weight: V::zero(),
             hard: V::zero(),
             cols: [usize::MAX; MAX_LANES],
-            of_loss: V::splat(self.options.grad_scale),
+            of_loss: V::splat(self.options.grad_scale) * row_weights(rows),
             of_z_loss: V::zero(),
             picked: V::zero(),
         };

@@ -4,7 +4,7 @@
 use candle_core::{DType, Result};
 
 use crate::gpu::Launcher;
-use crate::gpu::entry::{Access, Body, Entry, F32, F64, OptionSet, Variant, entry};
+use crate::gpu::entry::{Access, Body, Entry, F32, F64, Variant, WITH_NONE, entry};
 use crate::gpu::params::{Geometry, Phases};
 use crate::gpu::plan::{Limits, MAX_SPLITS, WARP};
 use crate::job::fields::fields;
@@ -16,8 +16,8 @@ const SLOTS: usize = RESIDUAL + 1;
 
 pub static SUM_PARTIALS: Entry = Entry {
     instances: &[
-        (F32, Access::Strided, OptionSet::None, 1, 1024),
-        (F64, Access::Strided, OptionSet::None, 1, 1024),
+        (F32, Access::Strided, WITH_NONE, 1, 1024),
+        (F64, Access::Strided, WITH_NONE, 1, 1024),
     ],
     file: "norm/sum_partials",
     ..entry!("sum_partials", Body::CudaKernel)

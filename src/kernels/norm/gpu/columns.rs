@@ -10,7 +10,9 @@ use super::blocking::{
     set_threads, thread_bytes,
 };
 use crate::gpu::Launcher;
-use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, OptionSet, entry};
+use crate::gpu::entry::{
+    Access, Body, Entry, F32_AND_HALVES, OptionSet, WITH_ALL, WITH_NONE, entry,
+};
 use crate::gpu::plan::{SECTOR_BYTES, WARP};
 use crate::job::{Axis, Job, OUT};
 use crate::kernels::norm::{
@@ -19,10 +21,10 @@ use crate::kernels::norm::{
 
 /// Its option is parameters that go with the loop's index, as a layer norm's do.
 const INSTANCES: &[(&[DType], Access, OptionSet, usize, usize)] = &[
-    (F32_AND_HALVES, Access::Vectorized, OptionSet::None, 1, 384),
-    (F32_AND_HALVES, Access::Vectorized, OptionSet::All, 1, 384),
-    (F32_AND_HALVES, Access::Strided, OptionSet::None, 1, 384),
-    (F32_AND_HALVES, Access::Strided, OptionSet::All, 1, 384),
+    (F32_AND_HALVES, Access::Vectorized, WITH_NONE, 1, 384),
+    (F32_AND_HALVES, Access::Vectorized, WITH_ALL, 1, 384),
+    (F32_AND_HALVES, Access::Strided, WITH_NONE, 1, 384),
+    (F32_AND_HALVES, Access::Strided, WITH_ALL, 1, 384),
 ];
 
 pub static FORWARD: Entry = Entry {
@@ -128,11 +130,7 @@ impl Options {
             &FORWARD
         };
         let by_index = has_parameters_along(looped);
-        let options = if by_index {
-            OptionSet::All
-        } else {
-            OptionSet::None
-        };
+        let options = if by_index { WITH_ALL } else { WITH_NONE };
         let (variant, limits) = gpu.own_kernel(entry, access, options)?;
         let size = variant.dtype.size_in_bytes();
         let inputs = elementwise(job).filter(|&slot| slot != OUT).count();

@@ -20,7 +20,9 @@ use candle_core::{DType, Result};
 
 use super::{BIAS, Fused, GRAD_OUT, MEAN, Options, RESIDUAL, STATISTICS_OUT, SUM, WEIGHT};
 use crate::gpu::entry::Access::*;
-use crate::gpu::entry::{Body, Entry, F32, F32_AND_HALVES, F64, HALVES, OptionSet, entry, program};
+use crate::gpu::entry::{
+    Body, Entry, F32, F32_AND_HALVES, F64, HALVES, WITH_ALL, WITH_NONE, entry, program,
+};
 use crate::gpu::{GpuKernel, Launcher, Program, Request};
 use crate::job::{OUT, X};
 pub use blocking::Blocking;
@@ -44,12 +46,12 @@ pub static PROGRAM: Program = program!(
 
 static FORWARD: Entry = Entry {
     state_values: [5, 5],
-    holds_acc: true,
+    held_bytes: |_, bytes| [bytes.max(4), 0],
     instances: &[
-        (F32, Vectorized, OptionSet::All, 8, 256),
-        (HALVES, Vectorized, OptionSet::All, 4, 256),
-        (F32_AND_HALVES, Strided, OptionSet::All, 8, 256),
-        (F64, Strided, OptionSet::All, 4, 256),
+        (F32, Vectorized, WITH_ALL, 8, 256),
+        (HALVES, Vectorized, WITH_ALL, 4, 256),
+        (F32_AND_HALVES, Strided, WITH_ALL, 8, 256),
+        (F64, Strided, WITH_ALL, 4, 256),
     ],
     file: "norm/forward",
     ..entry!("norm", Body::ReduceAndStore)
@@ -58,8 +60,8 @@ static FORWARD: Entry = Entry {
 static STATISTICS: Entry = Entry {
     state_values: [5, 5],
     instances: &[
-        (F32_AND_HALVES, Strided, OptionSet::None, 16, 256),
-        (F64, Strided, OptionSet::None, 4, 256),
+        (F32_AND_HALVES, Strided, WITH_NONE, 16, 256),
+        (F64, Strided, WITH_NONE, 4, 256),
     ],
     file: "norm/forward",
     ..entry!("norm_statistics", Body::Reduce)
@@ -67,11 +69,10 @@ static STATISTICS: Entry = Entry {
 
 static GRADIENT: Entry = Entry {
     state_values: [4, 4],
-    inputs: 2,
-    holds_acc: true,
+    held_bytes: |_, bytes| [bytes.max(4); 2],
     instances: &[
-        (F32_AND_HALVES, Strided, OptionSet::All, 8, 256),
-        (F64, Strided, OptionSet::All, 4, 256),
+        (F32_AND_HALVES, Strided, WITH_ALL, 8, 256),
+        (F64, Strided, WITH_ALL, 4, 256),
     ],
     file: "norm/gradient",
     ..entry!("norm_gradient", Body::ReduceAndStore)
@@ -99,7 +100,7 @@ impl GpuKernel for Options {
             return Ok(());
         } else {
             Request {
-                options: OptionSet::All,
+                options: WITH_ALL,
                 elementwise: &[X, OUT, WEIGHT, BIAS, RESIDUAL, SUM],
                 may_vectorize: job.rows.segments.is_empty(),
                 folds,

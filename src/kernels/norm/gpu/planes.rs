@@ -7,19 +7,19 @@ use super::blocking::{
     thread_bytes,
 };
 use crate::gpu::Launcher;
-use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, OptionSet, entry};
+use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, WITH_NONE, entry};
 use crate::gpu::plan::{LINE_PACKS, RowGroup, SECTOR_PACKS, WARP};
 use crate::job::{Axis, OUT};
 use crate::kernels::norm::{BIAS, GRAD_OUT, MEAN, Options, PARAMETER, WEIGHT};
 
 pub static FORWARD: Entry = Entry {
-    instances: &[(F32_AND_HALVES, Access::Vectorized, OptionSet::None, 1, 512)],
+    instances: &[(F32_AND_HALVES, Access::Vectorized, WITH_NONE, 1, 512)],
     file: "norm/planes",
     ..entry!("norm_planes", Body::CudaKernel)
 };
 
 pub static GRADIENT: Entry = Entry {
-    instances: &[(F32_AND_HALVES, Access::Vectorized, OptionSet::None, 1, 512)],
+    instances: &[(F32_AND_HALVES, Access::Vectorized, WITH_NONE, 1, 512)],
     file: "norm/planes",
     ..entry!("norm_planes_gradient", Body::CudaKernel)
 };
@@ -43,7 +43,7 @@ impl Options {
         } else {
             &FORWARD
         };
-        let (variant, limits) = gpu.own_kernel(entry, Access::Vectorized, OptionSet::None)?;
+        let (variant, limits) = gpu.own_kernel(entry, Access::Vectorized, WITH_NONE)?;
         let Some(sets) = set_rows(gpu, job.rows.outer.clone(), run)? else {
             return Ok(false);
         };

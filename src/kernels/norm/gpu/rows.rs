@@ -4,7 +4,7 @@ use candle_core::Result;
 
 use super::blocking::{is_aligned, set_threads};
 use crate::gpu::Launcher;
-use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, OptionSet, entry};
+use crate::gpu::entry::{Access, Body, Entry, F32_AND_HALVES, WITH_ALL, WITH_NONE, entry};
 use crate::gpu::plan::{RowGroup, SECTOR_PACKS, WARP};
 use crate::job::{OUT, X};
 use crate::kernels::norm::{BIAS, Options, RESIDUAL, WEIGHT};
@@ -12,8 +12,8 @@ use crate::kernels::norm::{BIAS, Options, RESIDUAL, WEIGHT};
 /// Its option is rows or operands that are not aligned.
 pub static FORWARD: Entry = Entry {
     instances: &[
-        (F32_AND_HALVES, Access::Vectorized, OptionSet::None, 8, 384),
-        (F32_AND_HALVES, Access::Vectorized, OptionSet::All, 8, 384),
+        (F32_AND_HALVES, Access::Vectorized, WITH_NONE, 8, 384),
+        (F32_AND_HALVES, Access::Vectorized, WITH_ALL, 8, 384),
     ],
     file: "norm/rows",
     ..entry!("norm_rows", Body::CudaKernel)
@@ -27,8 +27,8 @@ impl Options {
         let is_aligned = |slot| is_aligned(job, slot, &job.rows.outer, pack);
         let options =
             match !has_edges && [X, OUT, WEIGHT, BIAS, RESIDUAL].into_iter().all(is_aligned) {
-                true => OptionSet::None,
-                false => OptionSet::All,
+                true => WITH_NONE,
+                false => WITH_ALL,
             };
         let (variant, limits) = gpu.own_kernel(&FORWARD, Access::Vectorized, options)?;
         let (packs, block) = (

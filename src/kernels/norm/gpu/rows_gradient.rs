@@ -5,7 +5,7 @@ use candle_core::Result;
 use super::blocking::{Blocking, has_parameters_along, is_like_x, set_rows, set_threads};
 use crate::gpu::Launcher;
 use crate::gpu::entry::{
-    Access, Body, Entry, F32, F32_AND_HALVES, HALVES, OptionSet, Variant, entry,
+    Access, Body, Entry, F32, F32_AND_HALVES, HALVES, Variant, WITH_ALL, WITH_NONE, entry,
 };
 use crate::gpu::plan::{LINE_PACKS, Limits, WARP};
 use crate::job::Axis;
@@ -14,9 +14,9 @@ use crate::kernels::norm::{GRAD_OUT, Options, PARAMETER};
 /// Its options are an activation, and an upstream gradient of another dtype.
 pub static GRADIENT: Entry = Entry {
     instances: &[
-        (F32_AND_HALVES, Access::Vectorized, OptionSet::None, 4, 512),
-        (F32, Access::Vectorized, OptionSet::All, 4, 512),
-        (HALVES, Access::Vectorized, OptionSet::All, 2, 512),
+        (F32_AND_HALVES, Access::Vectorized, WITH_NONE, 4, 512),
+        (F32, Access::Vectorized, WITH_ALL, 4, 512),
+        (HALVES, Access::Vectorized, WITH_ALL, 2, 512),
     ],
     file: "norm/rows_gradient",
     ..entry!("norm_rows_gradient", Body::CudaKernel)
@@ -42,11 +42,7 @@ impl Options {
 
         let is_rare =
             self.is_activated() || !is_like_x(job, GRAD_OUT) || gpu.tuning.forced.all_options;
-        let options = if is_rare {
-            OptionSet::All
-        } else {
-            OptionSet::None
-        };
+        let options = if is_rare { WITH_ALL } else { WITH_NONE };
         let (variant, limits) = gpu.own_kernel(&GRADIENT, Access::Vectorized, options)?;
         let has_short_lines = looped.size < LINE_ROWS && lines > limits.processors;
         let plan = Loop::new(gpu, &variant, &limits, [lines, looped.size]);
@@ -108,7 +104,7 @@ impl Loop {
         let (sums, cols) = (job.has(PARAMETER), job.rows.run.size);
         let weight_bytes = fragment.elements() * size_of::<f32>();
         let stage_bytes = match variant.options {
-            OptionSet::All => fragment.cached_bytes + weight_bytes,
+            WITH_ALL => fragment.cached_bytes + weight_bytes,
             _ => 2 * fragment.cached_bytes,
         };
 

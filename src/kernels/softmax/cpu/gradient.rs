@@ -9,7 +9,7 @@ use crate::cpu::simd::Vector;
 use crate::cpu::view::{Prefetch, Scratch};
 use crate::cpu::walk::{Op, Tile, TilePolicy};
 use crate::job::{OUT, X};
-use crate::kernels::softmax::GRAD_OUT;
+use crate::kernels::softmax::{GRAD_OUT, GRAD_SINKS};
 
 /// `dz = p · (g − Σ p · g)`, or for logarithms `g − p · Σ g`.
 pub struct Gradient(pub Scores);
@@ -29,8 +29,8 @@ impl Gradient {
 #[inline(always)]
 fn gradient<V: Vector>(log: bool, exp: V, grad_out: V, inverse: V, dot: V) -> V {
     match log {
-        true => grad_out - exp * dot,
-        false => exp * inverse * (grad_out - dot),
+        true => exp.mul_add(V::zero() - dot, grad_out),
+        false => exp.mul_flushed(inverse * (grad_out - dot)),
     }
 }
 
@@ -69,7 +69,7 @@ impl<V: Vector> Op<V> for Gradient {
             |i, z, _, exp| {
                 let kept = z.if_eq(V::neg_inf(), V::zero(), grad_out[i]);
                 (*z, grad_out[i]) = (kept, exp);
-                Some(if log { kept } else { kept * exp })
+                Some(if log { kept } else { exp.mul_flushed(kept) })
             },
         )
     }
@@ -87,7 +87,12 @@ impl<V: Vector> Op<V> for Gradient {
     #[inline(always)]
     fn finalize(&self, rows: &Tile, (state, dot): Self::State, _: &mut Scratch<V>) -> Self::Result {
         let row = self.0.finalize(rows, state, false);
-        let dot = dot * row.inverse;
+        let (sum, dot) = (dot, dot * row.inverse);
+        let through_sink = if self.0.options.log { sum } else { dot };
+        rows.store_per_row(
+            GRAD_SINKS,
+            V::zero() - row.sink_probability.mul_no_nan(through_sink),
+        );
         (row, dot)
     }
 

@@ -88,12 +88,13 @@ impl<T: WithDType, const N: usize> SumThenMap<2, N> for FromSaved<T, N> {
 
     #[inline(always)]
     fn add<V: Vector>(self, [p, g]: [V; 2], sums: &mut [V; N]) {
-        let (t, sums) = (p * g, &mut sums[..]);
-        sums[0] = sums[0] + t;
+        let sums = &mut sums[..];
+        sums[0] = p.mul_add(g, sums[0]);
         if N >= NARROW_BF16 {
             sums[1] = sums[1] + p;
         }
         if N >= WIDE_BF16 {
+            let t = p.mul_flushed(g);
             sums[2] = p.mul_add(p, sums[2]);
             sums[3] = sums[3] + t.abs();
             sums[4] = t.mul_add(t, sums[4]);
@@ -133,6 +134,11 @@ impl<T: WithDType, const N: usize> SumThenMap<2, N> for FromSaved<T, N> {
 
     #[inline(always)]
     fn map<V: Vector>(self, [p, g]: [V; 2], values: [V; N]) -> V {
-        p * V::splat(self.factor) * (g - values[0])
+        match self.factor == 1. {
+            true => p.mul_flushed(g - values[0]),
+            false => p
+                .mul_flushed(V::splat(self.factor))
+                .mul_flushed(g - values[0]),
+        }
     }
 }

@@ -25,6 +25,7 @@ pub struct RowResult<V> {
     pub base: V,
     pub inverse: V,
     pub log_sum: V,
+    pub sink_probability: V,
 }
 
 impl Scores {
@@ -190,7 +191,7 @@ impl Scores {
         log: bool,
     ) -> RowResult<V> {
         let (zero, one) = (V::zero(), V::one());
-        let (mut joined, mut share, mut excess) = (state, one, zero);
+        let (mut joined, mut share, mut sink_share, mut excess) = (state, one, zero, zero);
         if rows.has(SINKS) {
             let sink: V = rows.per_row(SINKS);
             let above = state
@@ -202,11 +203,14 @@ impl Scores {
             let rest = zero.if_lt(above, (one + state.rest) * ratio, state.rest + ratio);
             joined.rest = state.if_empty(state.rest, rest);
             share = zero.if_lt(above, ratio, one);
+            sink_share = state.if_empty(zero, zero.if_lt(above, one, ratio));
             excess = state.if_empty(zero, zero.max_nan(above));
         }
+        let inverse = joined.inverse();
         RowResult {
             base: state.base(),
-            inverse: share * joined.inverse(),
+            inverse: share * inverse,
+            sink_probability: sink_share * inverse,
             log_sum: if log { excess + joined.log_sum() } else { zero },
         }
     }

@@ -4,65 +4,9 @@
 // it finds those from the saved maxima, and then reads only them.
 #pragma once
 
-#include "log_probs.cuh"
+#include "candidate.cuh"
 
 namespace fused::log_probs {
-
-// A logit and its id, or a chunk's max and its first id.
-template <class Acc> struct alignas(2 * sizeof(Acc)) Candidate {
-    Acc value;
-    u32 id;
-
-    static FUSED_INLINE Candidate none() { return {-inf<Acc>, ~0u}; }
-
-    FUSED_INLINE bool beats(Candidate other) const {
-        return (value > other.value) | ((value == other.value) & (id < other.id));
-    }
-};
-
-constexpr int RUN = 8;
-
-// The consecutive candidates that a thread takes at once.
-template <class Acc> struct Run {
-    Acc values[RUN];
-    u32 first_id, id_step;
-    // A bit for each that has yet to be considered.
-    u32 pending;
-
-    // Of `len` values that are `step` apart. A NaN counts as −inf.
-    template <class T> static FUSED_INLINE Run load(const T* from, i64 step, u32 first, u32 len, u32 id_step) {
-        const u32 pending = (1 << min(len - min(first, len), u32(RUN))) - 1;
-        Pack<T, RUN> pack;
-        from += first * step;
-        if (step == 1 && u64(from) % 16 == 0 && pending == (1 << RUN) - 1) load_pack(pack, u64(from));
-        else pack = pack.gather(from, pending, step);
-        Run run = {{}, first * id_step, id_step, pending};
-        FUSED_UNROLL
-        for (int i = 0; i < RUN; ++i) run.values[i] = fmax(pack[i], -inf<Acc>);
-        return run;
-    }
-
-    FUSED_INLINE u32 at_least(Acc bar) const {
-        u32 bits = 0;
-        FUSED_UNROLL
-        for (int i = 0; i < RUN; ++i) bits |= u32(values[i] >= bar) << i;
-        return bits & pending;
-    }
-
-    FUSED_INLINE u32 first_best() const {
-        Acc best = values[0];
-        FUSED_UNROLL
-        for (Acc value : values) best = fmax(best, value);
-        return at_least(best) & -at_least(best);
-    }
-
-    FUSED_INLINE Candidate<Acc> operator[](int nth) const {
-        Acc value = values[0];
-        FUSED_UNROLL
-        for (int i = 1; i < RUN; ++i) value = i == nth ? values[i] : value;
-        return {value, first_id + nth * id_step};
-    }
-};
 
 // The best k of a stream. It collects what beats the bar, and when it is full, a sort raises the bar.
 template <class Acc> struct Best {
@@ -165,7 +109,7 @@ template <class T> FUSED_INLINE void top_k(const Params<Accumulator<T>>& params)
     const Options<Acc>& options = params.options;
     const u32 cols = params.geometry.cols, k = options.top_k, capacity = options.top_k_capacity;
     const int chunk_log2 = 31 - __clz(options.chunk);
-    const T* const logits = data<T>(params[X]) + Coord(params.geometry, blockIdx.x).offset(params.geometry, X);
+    const WalkedRow<T> row = {params, blockIdx.x};
     const Acc* const maxima = data<Acc>(params[CHUNK_MAXIMA]) + blockIdx.x * params[CHUNK_MAXIMA].step;
 
     Best<Acc> chunks = {reinterpret_cast<Entry*>(shared_memory), k, capacity, Entry::none()};
@@ -177,21 +121,12 @@ template <class T> FUSED_INLINE void top_k(const Params<Accumulator<T>>& params)
     Best<Acc> top = {chunks.list + capacity, k, capacity, chunks.bar};
     top.bar.id = min(u64(top.bar.id) + options.chunk, u64(cols));
     const auto load_logits = [&](u32 nth) {
-        const u32 id = chunks.list[nth >> chunk_log2].id + (nth & (options.chunk - 1));
-        return Run<Acc>::load(logits, params[X].step, id, cols, 1);
+        return row.run(chunks.list[nth >> chunk_log2].id + (nth & (options.chunk - 1)));
     };
     top.collect(count << chunk_log2, load_logits,
                 [&](u32 nth) { return chunks.list[nth >> chunk_log2].beats(top.bar); });
 
-    const FinishedRow<Acc> finished = data<FinishedRow<Acc>>(params[FINISHED_ROWS])[blockIdx.x];
-    for (u32 nth = threadIdx.x; nth < k; nth += blockDim.x) {
-        const Entry entry = top.list[nth];
-        const u64 at = u64(blockIdx.x) * k + nth;
-        // Only the logit itself tells NaN from −inf.
-        const Acc x = entry.value == -inf<Acc> ? Acc(logits[entry.id * params[X].step]) : entry.value;
-        data<u32>(params[TOP_IDS])[at] = entry.id;
-        data<Acc>(params[TOP_LOGPROBS])[at] = finished.log_probability(options, x);
-    }
+    for (u32 nth = threadIdx.x; nth < k; nth += blockDim.x) row.write_top(nth, top.list[nth]);
 }
 
 }  // namespace fused::log_probs

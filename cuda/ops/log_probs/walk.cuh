@@ -2,11 +2,11 @@
 // each chunk of the row, for top_k.cuh.
 #pragma once
 
-#include "../core/cap.cuh"
-#include "../core/online_softmax.cuh"
-#include "../core/op.cuh"
-#include "../core/warp.cuh"
-#include "../generated/log_probs.cuh"
+#include "../../core/cap.cuh"
+#include "../../core/online_softmax.cuh"
+#include "../../core/op.cuh"
+#include "../../core/warp.cuh"
+#include "../../generated/log_probs.cuh"
 
 namespace fused::log_probs {
 

@@ -4,8 +4,8 @@
 // takes.
 #pragma once
 
-#include "loss.cuh"
-#include "sum.cuh"
+#include "../sum.cuh"
+#include "row.cuh"
 
 namespace fused::loss {
 
