@@ -33,7 +33,7 @@ PEERS = {
 }
 MOST_WORKERS = 16
 # These compare the crate with itself.
-NO_PEERS = ("patterns", "awkward-sampling", "scaling")
+NO_PEERS = ("awkward", "cliffs", "heads", "patterns", "awkward-sampling", "scaling")
 # On a GPU the peers would compile for an hour on these; `thin` stands in for them.
 LONG_SWEEPS = ("sweep", "offsets", "rows", "inner")
 COMPILING_SHARE_OF_TIME = 0.6

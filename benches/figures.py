@@ -31,6 +31,7 @@ class Result(TypedDict, total=False):
 class Record(TypedDict):
     group: str
     case: str
+    model: NotRequired[str]
     floor: NotRequired[float]
     reads: NotRequired[int]
     results: dict[str, Result]
@@ -52,22 +53,27 @@ class Figures(TypedDict):
 
 @dataclass(frozen=True)
 class Case:
-    """Written op:dtype:shape[@dims][+offset], as the Rust benchmark names it."""
+    """Written op:dtype:shape[@dims][+offset][/option]..., as in the Rust benchmark."""
 
     op: str
     dtype: str
     shape: tuple[int, ...]
     dims: tuple[int, ...]
     offset: int
+    options: tuple[str, ...]
 
     @staticmethod
     def parse(name: str) -> "Case":
+        name, *options = name.split("/")
         op, dtype, rest = name.split(":")
         rest, _, offset = rest.partition("+")
         sizes, _, dims = rest.partition("@")
         shape = tuple(map(int, sizes.split("x")))
         reduced = tuple(map(int, dims.split(","))) if dims else (len(shape) - 1,)
-        return Case(op, dtype, shape, reduced, int(offset or 0))
+        return Case(op, dtype, shape, reduced, int(offset or 0), tuple(options))
+
+    def has(self, *options: str) -> bool:
+        return any(option in self.options for option in options)
 
     @property
     def width(self) -> int:

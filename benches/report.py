@@ -97,7 +97,8 @@ def times_table(records: Sequence[Record]) -> str:
         results = (record["results"].get(c, {}) for c in contenders)
         ours = share(record, OURS)
         return [
-            f"`{record['case']}`"
+            (f"{record['model']}: " if "model" in record else "")
+            + f"`{record['case']}`"
             + (" (two reads)" if record.get("reads") == 2 else ""),
             number(record["floor"]) if "floor" in record else "–",
             f"{ours:.0f}%" if ours else "–",

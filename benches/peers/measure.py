@@ -10,7 +10,8 @@ import torch
 from figures import Case, Result
 from torch import Tensor
 
-from peers import norms, sampling, work
+from peers import sampling, work
+from peers.options import Call
 
 BATCHES = 5
 SLOW_MICROS = 500e3
@@ -26,13 +27,13 @@ class Bench:
     ) -> None:
         self.graph = graph
         self.peer, self.device, self.rotation_bytes = peer, device, rotation_bytes
-        self.calls: dict[Case, work.Call | None] = {}
+        self.calls: dict[Case, Call | None] = {}
         if graph:
             # A backward pass runs on the stream of its forward pass, and the default
             # stream cannot be captured.
             torch.cuda.set_stream(torch.cuda.Stream())
 
-    def call(self, case: Case) -> work.Call | None:
+    def call(self, case: Case) -> Call | None:
         if case not in self.calls:
             self.calls[case] = work.PEERS[self.peer](case)
         return self.calls[case]
@@ -80,7 +81,7 @@ class Bench:
         del outputs, expected
 
         turns = itertools.cycle(inputs)
-        if norms.is_backward(case):
+        if work.uses_autograd(case):
             for arguments in inputs:
                 call(*arguments)
         timer = self.time_replays if self.graph else self.time
@@ -129,6 +130,7 @@ def check(case: Case, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> 
         if case.op == "moments" and index == 0:
             size += work.STANDARD_DEVIATION * root_count  # The mean is near 0.
         underflow = F16_UNDERFLOW * root_count if case.dtype == "f16" else 0
-        if not error <= TOLERANCES[case.dtype] * size + underflow:
+        tolerance = TOLERANCES["bf16" if case.has("to-bf16") else case.dtype]
+        if not error <= tolerance * size + underflow:
             return f"output {index}: relative error {error / size:.1e}"
     return ""

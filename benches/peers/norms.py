@@ -61,7 +61,7 @@ def forward(case: Case) -> Call:
     return dict(zip(KINDS, calls, strict=True))[str(kind(case))]
 
 
-def backward(call: Call) -> Call:
+def backward(call: Call, of_others: bool) -> Call:
     """Autograd alone. The forward pass runs once for each input, and its graph is kept."""
     inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
     graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
@@ -70,8 +70,10 @@ def backward(call: Call) -> Call:
         if inputs.get(id(x)) is not x:
             for stale in graphs.keys() - inputs.keys():
                 del graphs[stale]
-            variables = [each.detach().requires_grad_() for each in (x, *others)]
-            inputs[id(x)], graphs[id(x)] = x, (call(*variables)[0], variables)
+            tracked, constant = ((x, *others), ()) if of_others else ((x,), others)
+            variables = [each.detach().requires_grad_() for each in tracked]
+            y = call(*variables, *constant)[0]
+            inputs[id(x)], graphs[id(x)] = x, (y, variables)
         y, variables = graphs[id(x)]
         return list(torch.autograd.grad(y, variables, upstream, retain_graph=True))
 
@@ -105,7 +107,8 @@ def quack(case: Case) -> Call | None:
 
     # It takes these in f32 only.
     weight, bias = parameters(
-        Case("layer", "f32", case.shape, case.dims, 0), torch.empty(0, device="cuda")
+        Case("layer", "f32", case.shape, case.dims, 0, ()),
+        torch.empty(0, device="cuda"),
     )
 
     def layer(x: Tensor, *_: Tensor) -> list[Tensor]:

@@ -10,22 +10,17 @@ from figures import Case
 from torch import Tensor
 from torch.nn import functional
 
-from peers import norms, sampling
+from peers import norms, options, sampling
+from peers.options import DTYPES, Call
 
 # The options of benches/speed/case.rs, and the inputs of benches/speed/inputs.rs.
-SCALE = 0.125
-SOFTCAP = 50.0
-SMOOTHING = 0.1
 TEMPERATURE = 0.7
 TOP_K = 20
 STANDARD_DEVIATION = 3.0
 MOST_VIEWS = 512
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # How many of its first inputs a case gives the gradient for, after its loss.
 GRADIENTS = {"loss-grad": 1, "linear": 2}
-
-Call = Callable[..., Sequence[Tensor]]
 
 
 def inputs(case: Case, device: str, rotation_bytes: int) -> list[list[Tensor]]:
@@ -43,6 +38,9 @@ def inputs(case: Case, device: str, rotation_bytes: int) -> list[list[Tensor]]:
         return [[random((tokens, width)), weight, targets]]
     size = math.prod(shape) * dtype.itemsize
     count = min(max(1, math.ceil(rotation_bytes / size)), MOST_VIEWS)
+    if case.op == "backward" and case.options:
+        masks, wanted = options.masks(case, device), options.output_dtype(case)
+        return [[random(shape), random(shape).to(wanted), *masks] for _ in range(count)]
     if case.op == "backward":
         dim = case.dims[0]
         return [[random(shape).softmax(dim), random(shape)] for _ in range(count)]
@@ -57,74 +55,30 @@ def inputs(case: Case, device: str, rotation_bytes: int) -> list[list[Tensor]]:
 
 def constants(case: Case, device: str) -> list[Tensor]:
     """The targets, weights and masks that follow a case's main input."""
+    if case.op in ("loss", "loss-grad", "logprobs"):
+        return options.targets(case, device)
+    return options.masks(case, device)
 
-    def along(dim: int) -> Tensor:
-        indices = torch.arange(case.shape[dim], device=device)
-        return indices.view([-1 if d == dim else 1 for d in range(4)])
 
-    if case.op == "padded":
-        batch, keys = case.shape[0], case.shape[3]
-        keep = along(3) < keys - along(0) * keys // (2 * batch)
-        return [keep.float().log().to(DTYPES[case.dtype])]
-    if case.op == "masked":
-        return [(along(0) * 31 + along(2) * 17 + along(3) ** 2) % 101 >= 20]
-    if case.op not in ("loss", "loss-grad", "smoothed", "logprobs"):
-        return []
-    rows = [size for dim, size in enumerate(case.shape) if dim not in case.dims]
-    targets = torch.randint(case.width, rows, device=device)
-    if case.op != "smoothed":
-        return [targets]
-    weights = 0.5 + torch.arange(case.width, device=device) % 8 / 8
-    return [targets, weights.to(DTYPES[case.dtype])]
+def uses_autograd(case: Case) -> bool:
+    """Whether the case is a backward pass alone, of a graph that is kept."""
+    return norms.is_backward(case) or (case.op == "backward" and bool(case.options))
 
 
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def distances(scores: Tensor) -> Tensor:
-    """How far each key lies behind each query."""
-    queries, keys = scores.shape[-2:]
-    positions = torch.arange(keys, device=scores.device)
-    return positions[keys - queries :, None] - positions
-
-
 def forward(case: Case) -> Call | None:
     """A case in PyTorch's own ops, less the gradients."""
     if norms.kind(case):
         return norms.forward(case)
-    dim, dims, window = case.dims[0], case.dims, math.ceil(case.width / 4)
-
-    def softmax(x: Tensor) -> list[Tensor]:
-        return [x.softmax(dim)]
+    if case.op == "softmax" or uses_autograd(case):
+        return options.softmax(case)
+    dim, dims, loss = case.dims[0], case.dims, options.loss(case)
 
     def backward(y: Tensor, upstream: Tensor) -> list[Tensor]:
         return [torch._softmax_backward_data(upstream, y, dim, y.dtype)]
-
-    def masked(x: Tensor, keep: Tensor) -> list[Tensor]:
-        return [torch.where(keep, x * SCALE, -math.inf).softmax(-1)]
-
-    def causal(x: Tensor) -> list[Tensor]:
-        return masked(x, distances(x) >= 0)
-
-    def padded(x: Tensor, mask: Tensor) -> list[Tensor]:
-        return [torch.add(mask, x, alpha=SCALE).softmax(-1)]
-
-    def windowed(x: Tensor) -> list[Tensor]:
-        behind, capped = distances(x), (x * (SCALE / SOFTCAP)).tanh() * SOFTCAP
-        keep = (behind >= 0) & (behind < window)
-        return [torch.where(keep, capped, -math.inf).softmax(-1)]
-
-    def loss(x: Tensor, targets: Tensor) -> list[Tensor]:
-        # The check, which is in f64, avoids a mean that takes seconds on millions of rows.
-        if x.dtype == torch.float64:
-            return [functional.cross_entropy(x, targets, reduction="none").mean()]
-        return [functional.cross_entropy(x, targets)]
-
-    def smoothed(x: Tensor, targets: Tensor, weights: Tensor) -> list[Tensor]:
-        return [
-            functional.cross_entropy(x, targets, weights, label_smoothing=SMOOTHING)
-        ]
 
     def moments(x: Tensor) -> list[Tensor]:
         variance, mean = torch.var_mean(x, dims, correction=0)
@@ -143,18 +97,18 @@ def forward(case: Case) -> Call | None:
             top.indices,
         ]
 
-    def linear(hidden: Tensor, weight: Tensor, targets: Tensor) -> list[Tensor]:
+    def linear(hidden: Tensor, weight: Tensor, targets: Tensor) -> Sequence[Tensor]:
         return loss(widened(functional.linear(hidden, weight)), targets)
 
-    calls: list[Call] = [softmax, backward, masked, causal, padded, windowed]
-    calls += [loss, smoothed, moments, logprobs, linear]
-    return {call.__name__: call for call in calls}.get(case.op.removesuffix("-grad"))
+    calls: dict[str, Call] = {"backward": backward, "loss": loss, "loss-grad": loss}
+    calls |= {"moments": moments, "logprobs": logprobs, "linear": linear}
+    return calls.get(case.op)
 
 
 def with_gradients(case: Case, call: Call | None) -> Call | None:
     """Follows a loss with autograd, if the case asks for gradients."""
-    if call is not None and norms.is_backward(case):
-        return norms.backward(call)
+    if call is not None and uses_autograd(case):
+        return norms.backward(call, of_others=norms.is_backward(case))
     count = GRADIENTS.get(case.op)
     if call is None or count is None:
         return call
@@ -182,6 +136,7 @@ def compiled(case: Case) -> Call | None:
     # Dynamo caches by code object. With its own, a call skips the other shapes' guards.
     code = call.__code__.replace()
     alone = FunctionType(code, call.__globals__, closure=call.__closure__)
+    alone.__defaults__ = call.__defaults__
     return with_gradients(case, torch.compile(alone, dynamic=False, fullgraph=True))
 
 
@@ -200,9 +155,11 @@ def liger(case: Case) -> Call | None:
         return [_softmax_backward(upstream, y, *calculate_settings(case.width), False)]
 
     def loss(x: Tensor, targets: Tensor, weights: Tensor | None = None) -> list[Tensor]:
-        smoothing = 0.0 if weights is None else SMOOTHING
-        function = ops.LigerCrossEntropyFunction
-        return [function.apply(x, targets, weights, -100, 0.0, smoothing)[0]]
+        z_loss = options.Z_LOSS if case.has("z-loss") else 0.0
+        smoothing = options.SMOOTHING if case.has("smoothing") else 0.0
+        cap = options.LOSS_CAP if case.has("cap") else None
+        settings = (weights, -100, z_loss, smoothing, "mean", cap)
+        return [ops.LigerCrossEntropyFunction.apply(x, targets, *settings)[0]]
 
     def linear(hidden: Tensor, weight: Tensor, targets: Tensor) -> list[Tensor]:
         function = ops.LigerFusedLinearCrossEntropyFunction
@@ -210,8 +167,11 @@ def liger(case: Case) -> Call | None:
 
     if case.op == "linear":
         return with_gradients(case, linear)
-    calls: dict[str, Call] = {"softmax": softmax, "backward": backward}
-    calls |= {"loss": loss, "loss-grad": loss, "smoothed": loss}
+    calls: dict[str, Call] = {"loss": loss, "loss-grad": loss}
+    if not case.options:
+        calls |= {"softmax": softmax, "backward": backward}
+    if case.has("probabilities", "f32-probabilities"):
+        return None
     return with_gradients(case, calls.get(case.op)) if case.is_matrix else None
 
 
@@ -222,7 +182,7 @@ def quack(case: Case) -> Call | None:
     from quack.softmax import softmax_bwd, softmax_fwd
 
     # It holds each row in a cluster's shared memory.
-    if not case.is_matrix or case.width > 2**20:
+    if not case.is_matrix or case.options or case.width > 2**20:
         return None
 
     def softmax(x: Tensor) -> list[Tensor]:
@@ -247,7 +207,7 @@ def quack(case: Case) -> Call | None:
 
 
 def flashinfer(case: Case) -> Call | None:
-    return (sampling if sampling.kind(case) else norms).flashinfer(case)
+    return sampling.flashinfer(case) if sampling.kind(case) else norms.flashinfer(case)
 
 
 PEERS: dict[str, Callable[[Case], Call | None]] = {

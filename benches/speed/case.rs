@@ -1,18 +1,12 @@
 //! One thing to time, its name, and the fewest bytes that it must move.
 
 use crate::norm::{GROUPS, Norm};
+use crate::options::{Opt, Options};
 use crate::sample::{FILTERS, Filter};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
 use std::sync::LazyLock;
 use std::{fmt, str::FromStr};
-
-// The options of the cases. `benches/peers/work.py` gives the peers the same.
-pub const SCALE: f64 = 0.125;
-pub const SOFTCAP: f64 = 50.0;
-pub const SMOOTHING: f64 = 0.1;
-pub const TEMPERATURE: f64 = 0.7;
-pub const TOP_K: usize = 20;
 
 /// What a cluster holds of a row: sixteen blocks, each with 128 KiB of registers and shared memory.
 /// The floor of a wider row counts a second read.
@@ -23,25 +17,18 @@ pub enum Op {
     Softmax,
     /// The softmax's backward pass alone.
     Backward,
-    /// Attention with a scale and a causal mask.
-    Causal,
-    /// Attention with a scale and an additive padding mask.
-    Padded,
-    /// Attention with a scale, a cap and a window over a quarter of the keys.
-    Windowed,
-    /// Attention with a scale and a scattered `u8` mask that the heads share.
-    Masked,
     Loss,
     LossGrad,
-    /// The loss with label smoothing and class weights.
-    Smoothed,
     Moments,
+    MomentsBackward,
     LogProbs(Logits),
     Sample(Filter, Logits),
     /// `loss_and_grads`, on a shape of tokens, width and classes.
     Linear,
     /// The same through `backward()`.
     LinearBackward,
+    /// The same through `forward_train` and `backward()`.
+    LinearTrain,
     Norm(Norm),
     /// The gradients of the input, the weight and any bias.
     NormBackward(Norm),
@@ -70,18 +57,15 @@ const PATTERNS: [(Logits, &str); 6] = [
     (Logits::Peaked, "-peaked"),
 ];
 
-const PLAIN_NAMES: [(Op, &str); 21] = [
+const PLAIN_NAMES: [(Op, &str); 18] = [
     (Op::Softmax, "softmax"),
     (Op::Backward, "backward"),
-    (Op::Causal, "causal"),
-    (Op::Padded, "padded"),
-    (Op::Windowed, "windowed"),
-    (Op::Masked, "masked"),
     (Op::Loss, "loss"),
     (Op::LossGrad, "loss-grad"),
-    (Op::Smoothed, "smoothed"),
     (Op::Moments, "moments"),
+    (Op::MomentsBackward, "moments-backward"),
     (Op::Linear, "linear"),
+    (Op::LinearTrain, "linear-train"),
     (Op::LinearBackward, "linear-backward"),
     (Op::Norm(Norm::Rms), "rms"),
     (Op::Norm(Norm::ResidualRms), "residual-rms"),
@@ -92,6 +76,15 @@ const PLAIN_NAMES: [(Op, &str); 21] = [
     (Op::NormBackward(Norm::Layer), "layer-backward"),
     (Op::NormBackward(Norm::Group), "group-backward"),
     (Op::NormBackward(Norm::Batch), "batch-backward"),
+];
+
+/// Names that stand for an op with options.
+const SHORTHANDS: [(&str, &str, &str); 5] = [
+    ("causal", "softmax", "causal"),
+    ("padded", "softmax", "padding-mask"),
+    ("windowed", "softmax", "window/cap"),
+    ("masked", "softmax", "flags"),
+    ("smoothed", "loss", "smoothing/weights"),
 ];
 
 static NAMES: LazyLock<Vec<(Op, String)>> = LazyLock::new(|| {
@@ -114,16 +107,12 @@ impl Op {
         &entry.expect("every op has a name").1
     }
 
-    pub fn is_attention(self) -> bool {
-        matches!(self, Op::Causal | Op::Padded | Op::Windowed | Op::Masked)
-    }
-
     pub fn is_linear(self) -> bool {
-        matches!(self, Op::Linear | Op::LinearBackward)
+        matches!(self, Op::Linear | Op::LinearBackward | Op::LinearTrain)
     }
 }
 
-/// Written `op:dtype:shape[@dims][+offset]`, as in `moments:f32:64x256x56x56@0,2,3`.
+/// Written `op:dtype:shape[@dims][+offset][/option]...`, as in `moments:f32:64x256x56x56@0,2,3`.
 #[derive(Clone)]
 pub struct Case {
     pub op: Op,
@@ -133,6 +122,7 @@ pub struct Case {
     pub dims: Vec<usize>,
     /// How many elements past an aligned address the input starts.
     pub offset: usize,
+    pub options: Options,
 }
 
 impl Case {
@@ -154,36 +144,18 @@ impl Case {
         kept.map(|dim| self.shape[dim]).collect()
     }
 
-    /// The shape of an attention case's mask, which broadcasts to the scores.
-    pub fn mask_shape(&self) -> [usize; 4] {
-        let (batch, queries, keys) = (self.shape[0], self.shape[2], self.shape[3]);
-        match self.op {
-            Op::Padded => [batch, 1, 1, keys],
-            Op::Masked => [batch, 1, queries, keys],
-            _ => [1, 1, queries, keys],
-        }
+    pub fn top_k(&self) -> usize {
+        self.options.value(Opt::Top).unwrap_or(20)
     }
 
-    pub fn window(&self) -> usize {
-        self.width().div_ceil(4)
-    }
-
-    /// Which keys one query of an attention case keeps.
-    pub fn keeps(&self, batch: usize, query: usize) -> impl Iterator<Item = bool> {
-        let (queries, keys, window) = (self.shape[2], self.shape[3], self.window());
-        let position = query + keys - queries;
-        (0..keys).map(move |key| match self.op {
-            Op::Causal => key <= position,
-            Op::Windowed => key <= position && position - key < window,
-            Op::Padded => key < keys - batch * keys / (2 * self.shape[0]),
-            _ => (batch * 31 + query * 17 + key * key) % 101 >= 20,
-        })
+    pub fn tokens(&self) -> usize {
+        self.options.value(Opt::Tokens).unwrap_or(1)
     }
 
     /// How often the floor reads each row.
     pub fn reads(&self) -> usize {
         let held = match self.op {
-            Op::Softmax | Op::LossGrad => self.width(),
+            Op::Softmax | Op::LossGrad | Op::MomentsBackward => self.width(),
             Op::Backward => 2 * self.width(),
             Op::Norm(kind) => kind.count(self),
             Op::NormBackward(kind) => 2 * kind.count(self),
@@ -197,21 +169,30 @@ impl Case {
         let size = self.dtype.size_in_bytes();
         let (all, one_a_row) = (self.elements() * size, self.rows() * 4);
         let read = all * self.reads();
-        let mask = || self.mask_shape().iter().product::<usize>();
+        let (kept, masks) = self.softmax_reads();
+        let output_size = self.output_dtype().size_in_bytes();
+        let targets = match self.probability_dtype() {
+            Some(dtype) => self.elements() * dtype.size_in_bytes(),
+            None if self.options.has(Opt::U8Ids) => self.rows(),
+            None => one_a_row,
+        };
         Some(match self.op {
+            Op::Softmax => (
+                kept * size * self.reads() + masks,
+                self.elements() * output_size,
+            ),
+            Op::Backward => (kept * (size + output_size) * self.reads() + masks, all),
             Op::Norm(Norm::ResidualRms) => (read + all, 2 * all),
-            Op::Softmax | Op::Norm(_) => (read, all),
-            Op::Backward | Op::NormBackward(_) => (2 * read, all),
-            Op::Causal | Op::Windowed => {
-                let kept = (0..self.shape[2]).flat_map(|query| self.keeps(0, query));
-                (all / mask() * kept.filter(|&keep| keep).count(), all)
+            Op::Norm(_) | Op::MomentsBackward => (read, all),
+            Op::NormBackward(_) => (2 * read, all),
+            Op::Loss | Op::Sample(..) => (read + targets, 0),
+            Op::LogProbs(_) => {
+                let tokens = self.tokens() * one_a_row;
+                (read + tokens, 2 * ((1 + self.top_k()) * one_a_row + tokens))
             }
-            Op::Padded => (read + mask() * size, all),
-            Op::Masked => (read + mask(), all),
-            Op::Loss | Op::Smoothed | Op::LogProbs(_) | Op::Sample(..) => (read + one_a_row, 0),
-            Op::LossGrad => (read + one_a_row, all),
+            Op::LossGrad => (read + targets, all),
             Op::Moments => (read, 2 * one_a_row),
-            Op::Linear | Op::LinearBackward => return None,
+            Op::Linear | Op::LinearBackward | Op::LinearTrain => return None,
         })
     }
 
@@ -232,11 +213,27 @@ impl Case {
             self.dims.is_sorted_by(|a, b| a < b) && self.dims.iter().all(|&dim| dim < rank),
             "the dims must rise, and stay below {rank}"
         );
+        ensure!(
+            self.options.iter().all(|it| it.fits(self.op)),
+            "an option is not for this op"
+        );
+        ensure!(
+            rank > 1 || !self.options.has_layout(),
+            "a layout needs two dims"
+        );
         let last = self.reduces_last_dim();
         let (fits, needs) = match self.op {
-            Op::Moments => return Ok(()),
+            Op::Moments | Op::MomentsBackward => return Ok(()),
+            Op::Softmax
+                if self.dims.len() == rank
+                    && self.options.iter().all(|it| it.fits(Op::Moments)) =>
+            {
+                return Ok(());
+            }
             Op::LogProbs(_) => (
-                last && rank == 2 && self.width() >= TOP_K,
+                last && rank == 2
+                    && self.width() >= self.top_k()
+                    && self.top_k().min(self.tokens()) > 0,
                 "rows x classes, with enough classes for the top k",
             ),
             Op::Sample(..) => (last && rank == 2, "rows x classes"),
@@ -245,12 +242,34 @@ impl Case {
                 "one dim after the first, with a multiple of 32 channels",
             ),
             op if op.is_linear() => (last && rank == 3, "tokens x width x classes"),
-            op if op.is_attention() => (
+            _ if self.options.is_attention() => (
                 last && rank == 4 && self.shape[2] <= self.shape[3],
                 "batch x heads x queries x keys, with no more queries than keys",
             ),
             _ => (self.dims.len() == 1, "one dim"),
         };
+        let masks = [Opt::PaddingMask, Opt::Mask, Opt::F32Mask, Opt::Bias];
+        let flags = [
+            Opt::Padding,
+            Opt::Flags,
+            Opt::TransposedFlags,
+            Opt::QueryFlags,
+        ];
+        for kind in [masks, flags] {
+            ensure!(
+                self.options.iter().filter(|it| kind.contains(it)).count() <= 1,
+                "two masks are of one kind"
+            );
+        }
+        let output = self.output_dtype();
+        ensure!(
+            [self.dtype, output].contains(&DType::F32) || output == self.dtype,
+            "one dtype must be f32"
+        );
+        ensure!(
+            self.width() <= 256 || !self.options.has(Opt::U8Ids),
+            "u8 ids take up to 256 classes"
+        );
         ensure!(fits, "{} takes {needs}", self.op.name());
         Ok(())
     }
@@ -266,8 +285,11 @@ impl FromStr for Case {
         };
         let parse = || {
             let [op, dtype, rest] = text.split(':').collect::<Vec<_>>()[..] else {
-                bail!("a case is written op:dtype:shape[@dims][+offset]");
+                bail!("a case is written op:dtype:shape[@dims][+offset][/option]...");
             };
+            let (rest, options) = rest.split_once('/').unwrap_or((rest, ""));
+            let shorthand = SHORTHANDS.iter().find(|it| it.0 == op);
+            let (op, implied) = shorthand.map_or((op, ""), |it| (it.1, it.2));
             let Some(&(op, _)) = NAMES.iter().find(|(_, name)| name == op) else {
                 let names: Vec<_> = NAMES.iter().map(|(_, name)| name.as_str()).collect();
                 bail!("the ops are {}", names.join(", "));
@@ -281,6 +303,7 @@ impl FromStr for Case {
                 shape: numbers(shape, 'x')?,
                 dims: numbers(dims, ',')?,
                 offset: offset.parse()?,
+                options: format!("{implied}/{options}").parse()?,
             };
             case.validate().map(|()| case)
         };
@@ -302,6 +325,6 @@ impl fmt::Display for Case {
         if self.offset > 0 {
             write!(f, "+{}", self.offset)?;
         }
-        Ok(())
+        write!(f, "{}", self.options)
     }
 }

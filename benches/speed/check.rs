@@ -1,9 +1,9 @@
 //! Compares a few rows of a result with f64 arithmetic, so that no wrong result is timed unnoticed.
 //! The bounds are wide enough for any honest implementation; the tests hold the crate to its own.
 
-use crate::case::{Case, Op, SCALE, SMOOTHING, SOFTCAP, TEMPERATURE, TOP_K};
-use crate::inputs::{Inputs, class_weight};
-use crate::work::loss_op;
+use crate::case::{Case, Op};
+use crate::inputs::Inputs;
+use crate::options::TEMPERATURE;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fused::{CrossEntropy, LinearCrossEntropy, Reduction};
@@ -27,7 +27,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    fn row(output: usize, dims: &[usize], row: usize, expected: Vec<f64>, slack: f64) -> Self {
+    pub fn row(output: usize, dims: &[usize], row: usize, expected: Vec<f64>, slack: f64) -> Self {
         Self {
             output,
             dims: dims.to_vec(),
@@ -49,7 +49,7 @@ impl Probe {
         }
     }
 
-    fn value(output: usize, row: usize, expected: f64, slack: f64) -> Self {
+    pub fn value(output: usize, row: usize, expected: f64, slack: f64) -> Self {
         Self::row(output, &[], row, vec![expected], slack)
     }
 
@@ -95,42 +95,26 @@ impl Probe {
 /// The probes for a case's outputs on its first view.
 pub fn probes(case: &Case, inputs: &Inputs) -> Result<Vec<Probe>> {
     match case.op {
-        Op::Linear | Op::LinearBackward => return linear_probes(inputs),
+        Op::Linear | Op::LinearBackward | Op::LinearTrain => return linear_probes(inputs),
+        Op::Loss | Op::LossGrad => return crate::loss::probes(case, inputs),
         Op::Sample(filter, _) => return crate::sample::probes(filter, case, inputs),
         Op::Norm(kind) => return Ok(vec![crate::norm::probe(kind, false, case, inputs)?]),
         Op::NormBackward(kind) => return Ok(vec![crate::norm::probe(kind, true, case, inputs)?]),
         _ => {}
     }
     let mut probes = Vec::new();
-    let mut losses = Vec::new();
     for row in sample(case.rows()) {
         let xs = fetch(&inputs.views[0], &case.dims, row)?;
-        let target = || anyhow::Ok(fetch(inputs.targets()?, &[], row)?[0] as usize);
         match case.op {
-            Op::Moments => probes.extend(moments(&xs, row)),
-            Op::LogProbs(_) => probes.extend(log_probs(&xs, row, target()?)),
-            Op::Backward => {
-                let upstream = fetch(&inputs.seconds[0], &case.dims, row)?;
-                probes.push(backward(case, &xs, &upstream, row));
-            }
-            Op::Loss | Op::Smoothed | Op::LossGrad => {
-                let (logs, target) = (log_softmax(scaled(&xs, 1.0)), target()?);
-                losses.push(Probe::value(0, row, loss(case, &logs, target), 1.0));
-                if case.op == Op::LossGrad {
-                    let share = 1.0 / case.rows() as f64;
-                    let mut gradient: Vec<_> = logs.par_iter().map(|l| l.exp() * share).collect();
-                    gradient[target] -= share;
-                    probes.push(Probe::row(1, &case.dims, row, gradient, share));
-                }
-            }
-            _ => {
-                let expected = softmax(scores(case, &xs, row));
-                probes.push(Probe::row(0, &case.dims, row, expected, 0.0));
-            }
+            Op::Moments | Op::MomentsBackward => probes.extend(moments(case, &xs, row)),
+            Op::LogProbs(_) => probes.extend(log_probs(
+                &xs,
+                row,
+                &fetch(inputs.targets()?, &[1], row)?,
+                case.top_k(),
+            )),
+            _ => probes.push(crate::softmax::probe(case, inputs, &xs, row)?),
         }
-    }
-    if !losses.is_empty() {
-        probes.push(mean_loss(case, inputs, &losses)?);
     }
     Ok(probes)
 }
@@ -153,112 +137,67 @@ pub fn fetch(tensor: &Tensor, dims: &[usize], mut row: usize) -> Result<Vec<f32>
     Ok(host.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?)
 }
 
-fn norm(values: impl ParallelIterator<Item = f64>) -> f64 {
+pub fn norm(values: impl ParallelIterator<Item = f64>) -> f64 {
     values.map(|value| value * value).sum::<f64>().sqrt()
 }
 
-fn scaled(xs: &[f32], scale: f64) -> Vec<f64> {
-    xs.par_iter().map(|&x| f64::from(x) * scale).collect()
-}
-
-fn log_softmax(mut zs: Vec<f64>) -> Vec<f64> {
-    // The inputs are small enough to need no subtraction of the max.
-    let log_sum = zs.par_iter().map(|z| z.exp()).sum::<f64>().ln();
+pub fn log_softmax(mut zs: Vec<f64>, sink: Option<f64>) -> Vec<f64> {
+    let all = || zs.par_iter().copied().chain(sink);
+    let max = all().reduce(|| f64::MIN, f64::max);
+    let log_sum = max + all().map(|z| (z - max).exp()).sum::<f64>().max(1.0).ln();
     zs.par_iter_mut().for_each(|z| *z -= log_sum);
     zs
 }
 
-fn softmax(zs: Vec<f64>) -> Vec<f64> {
-    let mut values = log_softmax(zs);
-    values.par_iter_mut().for_each(|log| *log = log.exp());
-    values
-}
-
-fn scores(case: &Case, xs: &[f32], row: usize) -> Vec<f64> {
-    if !case.op.is_attention() {
-        return scaled(xs, 1.0);
+fn moments(case: &Case, xs: &[f32], row: usize) -> Vec<Probe> {
+    let (values, count) = (|| xs.par_iter().map(|&x| f64::from(x)), xs.len() as f64);
+    let mean = values().sum::<f64>() / count;
+    if case.op == Op::MomentsBackward {
+        let gradient = values().map(|x| (1.0 + 2.0 * (x - mean)) / count);
+        return vec![Probe::row(0, &case.dims, row, gradient.collect(), 0.0)];
     }
-    let (heads, queries) = (case.shape[1], case.shape[2]);
-    let keeps = case.keeps(row / queries / heads, row % queries);
-    let score = |(z, keep): (f64, bool)| match case.op {
-        _ if !keep => f64::NEG_INFINITY,
-        Op::Windowed => SOFTCAP * (z / SOFTCAP).tanh(),
-        _ => z,
-    };
-    let scores = scaled(xs, SCALE).into_iter();
-    scores.zip(keeps).map(score).collect()
-}
-
-fn backward(case: &Case, xs: &[f32], upstream: &[f32], row: usize) -> Probe {
-    let probs = softmax(scaled(xs, 1.0));
-    let pairs = || probs.par_iter().zip(upstream);
-    let products = || pairs().map(|(p, &up)| p * f64::from(up));
-    let dot: f64 = products().sum();
-    let expected = pairs().map(|(p, &up)| p * (f64::from(up) - dot)).collect();
-    Probe::row(0, &case.dims, row, expected, norm(products()))
-}
-
-fn moments(xs: &[f32], row: usize) -> [Probe; 2] {
-    let values = || xs.par_iter().map(|&x| f64::from(x));
-    let mean = values().sum::<f64>() / xs.len() as f64;
-    let variance = norm(values().map(|x| x - mean)).powi(2) / xs.len() as f64;
-    [
+    let variance = norm(values().map(|x| x - mean)).powi(2) / count;
+    vec![
         Probe::value(0, row, mean, variance.sqrt()),
         Probe::value(1, row, variance, 0.0),
     ]
 }
 
-fn log_probs(xs: &[f32], row: usize, token: usize) -> [Probe; 6] {
-    let logs = log_softmax(scaled(xs, 1.0 / TEMPERATURE));
+fn log_probs(xs: &[f32], row: usize, tokens: &[f32], k: usize) -> [Probe; 6] {
+    let logs = log_softmax(
+        xs.iter().map(|&x| f64::from(x) / TEMPERATURE).collect(),
+        None,
+    );
     let kept = logs.iter().filter(|log| log.is_finite());
     let entropy = kept.map(|log| -log * log.exp()).sum();
-    let rank = 1 + xs.iter().filter(|&&x| x > xs[token]).count();
+    let tokens = || tokens.iter().map(|&token| token as usize);
+    let rank = |token: usize| 1.0 + xs.iter().filter(|&&x| x > xs[token]).count() as f64;
     let mut ids: Vec<_> = (0..xs.len()).collect();
     ids.par_sort_by(|&a, &b| xs[b].total_cmp(&xs[a]));
-    let top = || ids[..TOP_K].iter();
+    let top = || ids[..k].iter();
     [
         Probe::value(0, row, f64::from(xs[0]) / TEMPERATURE - logs[0], 1.0),
         Probe::value(1, row, entropy, 1.0),
-        Probe::value(2, row, logs[token], 1.0),
-        Probe::value(3, row, rank as f64, 0.0),
+        Probe::row(
+            2,
+            &[1],
+            row,
+            tokens().map(|token| logs[token]).collect(),
+            1.0,
+        ),
+        Probe::row(3, &[1], row, tokens().map(rank).collect(), 0.0),
         Probe::row(4, &[1], row, top().map(|&id| logs[id]).collect(), 1.0),
         Probe::row(5, &[1], row, top().map(|&id| id as f64).collect(), 0.0),
     ]
 }
 
-fn loss(case: &Case, logs: &[f64], target: usize) -> f64 {
-    if case.op != Op::Smoothed {
-        return -logs[target];
-    }
-    let term = |class: usize| -f64::from(class_weight(class)) * logs[class];
-    let all: f64 = (0..logs.len()).map(term).sum();
-    (1.0 - SMOOTHING) * term(target) + SMOOTHING * all / logs.len() as f64
-}
-
-/// A mean needs every row, and the host is too slow for that. So this takes the crate's loss for
-/// each row, checks the sampled ones, and averages them all with Candle's ops.
-fn mean_loss(case: &Case, inputs: &Inputs, sampled: &[Probe]) -> Result<Probe> {
-    let (logits, targets) = (&inputs.views[0], inputs.targets()?);
-    let op = loss_op(case, logits.device())?.reduction(Reduction::None);
-    let losses = [logits.apply_op2(targets, op)?];
-    sampled.iter().try_for_each(|probe| probe.check(&losses))?;
-    let divisor = if case.op == Op::Smoothed {
-        let ids = targets.flatten_all()?.to_vec1::<u32>()?.into_iter();
-        ids.map(|id| f64::from(class_weight(id as usize))).sum()
-    } else {
-        case.rows() as f64
-    };
-    let sum = values(&widened(&losses[0])?.sum_all()?)?[0];
-    Ok(Probe::value(0, 0, sum / divisor, 0.0))
-}
-
 /// In the widest float type of the tensor's device.
-fn widened(tensor: &Tensor) -> Result<Tensor> {
+pub fn widened(tensor: &Tensor) -> Result<Tensor> {
     let metal = tensor.device().is_metal();
     Ok(tensor.to_dtype(if metal { DType::F32 } else { DType::F64 })?)
 }
 
-fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
     let host = tensor.flatten_all()?.to_device(&Device::Cpu)?;
     Ok(host.to_dtype(DType::F64)?.to_vec1()?)
 }
@@ -270,7 +209,9 @@ fn linear_probes(inputs: &Inputs) -> Result<Vec<Probe>> {
     let losses = [inputs.views[0].apply_op3(&inputs.seconds[0], targets, op)?];
     let (hidden, weight) = (widened(&inputs.views[0])?, widened(&inputs.seconds[0])?);
     let ids = targets.to_vec1::<u32>()?;
-    let share = 1.0 / ids.len() as f64;
+    let kept: Vec<_> = (0..ids.len()).filter(|&row| ids[row] != u32::MAX).collect();
+    ensure!(!kept.is_empty(), "every row is ignored");
+    let share = 1.0 / kept.len() as f64;
     let rounded = |probe| Probe {
         rounded_to: Some(dtype),
         ..probe
@@ -282,9 +223,13 @@ fn linear_probes(inputs: &Inputs) -> Result<Vec<Probe>> {
     };
 
     let mut probes = Vec::new();
-    for row in sample(ids.len()) {
+    for row in sample(kept.len()).into_iter().map(|nth| kept[nth]) {
         let logits = values(&hidden.narrow(0, row, 1)?.matmul(&weight.t()?)?)?;
-        let (mut gradient, target) = (softmax(logits), ids[row] as usize);
+        let mut gradient: Vec<_> = log_softmax(logits, None)
+            .into_iter()
+            .map(f64::exp)
+            .collect();
+        let target = ids[row] as usize;
         rounded(Probe::value(0, row, -gradient[target].ln(), 1.0)).check(&losses)?;
         gradient[target] -= 1.0;
         probes.push(Probe::row(1, &[1], row, combine(gradient, &weight)?, 0.0));
@@ -297,9 +242,20 @@ fn linear_probes(inputs: &Inputs) -> Result<Vec<Probe>> {
     let logits = hidden.matmul(&weight.narrow(0, class, 1)?.t()?)?;
     let probs = values(&(logits.squeeze(1)? - log_sums)?.exp()?)?;
     let gradient = probs.iter().zip(&ids);
-    let gradient = gradient.map(|(p, &id)| p - f64::from(id == ids[0]));
+    let gradient = gradient.map(|(p, &id)| {
+        if id == u32::MAX {
+            0.0
+        } else {
+            p - f64::from(id == ids[0])
+        }
+    });
     let expected = combine(gradient.collect(), &hidden)?;
     probes.push(Probe::row(2, &[1], class, expected, 0.0));
-    probes.push(Probe::value(0, 0, values(&losses.mean_all()?)?[0], 0.0));
+    probes.push(Probe::value(
+        0,
+        0,
+        values(&losses.sum_all()?)?[0] * share,
+        0.0,
+    ));
     Ok(probes.into_iter().map(rounded).collect())
 }

@@ -4,7 +4,11 @@ use crate::case::Case;
 use anyhow::{Result, bail};
 use candle_core::DType::{self, BF16, F16, F32};
 
-pub const NAMES: [&str; 17] = [
+pub const NAMES: [&str; 21] = [
+    "models",
+    "awkward",
+    "cliffs",
+    "heads",
     "table",
     "backward",
     "options",
@@ -27,7 +31,7 @@ pub const NAMES: [&str; 17] = [
 const GPU_TABLE: &str = "
     softmax:f32:8192x1024  softmax:f32:8192x4096  softmax:bf16:1048576x128  softmax:bf16:32768x4096
     softmax:f16:4096x50257  softmax:bf16:4096x131072  softmax:f32:1x151936  softmax:f32:32x151936
-    softmax:f32:1x67108864  causal:bf16:8x32x1024x1024  padded:f16:32x12x512x512
+    softmax:f32:1x67108864  softmax:bf16:8x32x1024x1024/causal  softmax:f16:32x12x512x512/padding-mask
     loss:f32:4096x4096  loss:bf16:8192x50257  loss:bf16:4096x128256
     loss-grad:f32:4096x4096  loss-grad:bf16:8192x50257  loss-grad:bf16:4096x128256
     moments:f32:5000000  moments:f32:268435456  moments:bf16:32768x4096
@@ -42,10 +46,10 @@ const GPU_BACKWARD: &str = "
 const CPU_BACKWARD: &str = "backward:f32:512x4096  backward:bf16:2048x4096  backward:f32:32x151936";
 
 const GPU_OPTIONS: &str = "
-    windowed:bf16:8x32x1024x1024  masked:bf16:8x32x1024x1024  smoothed:f32:4096x50257";
+    softmax:bf16:8x32x1024x1024/window/cap  softmax:bf16:8x32x1024x1024/flags  loss:f32:4096x50257/smoothing/weights";
 const CPU_OPTIONS: &str = "
-    causal:f32:2x8x512x512  padded:f32:2x8x512x512  windowed:bf16:2x8x512x512
-    masked:bf16:2x8x512x512  smoothed:f32:64x50257";
+    softmax:f32:2x8x512x512/causal  softmax:f32:2x8x512x512/padding-mask  softmax:bf16:2x8x512x512/window/cap
+    softmax:bf16:2x8x512x512/flags  loss:f32:64x50257/smoothing/weights";
 
 const GPU_LOG_PROBS: &str = "
     logprobs:bf16:1x151936  logprobs:bf16:32x151936  logprobs:bf16:256x151936
@@ -61,8 +65,32 @@ const SMALL: &str = "
     softmax:f32:1x16  softmax:f32:32x128  softmax:bf16:32x1024  softmax:f32:1x32000
     loss:f32:32x10  loss:f32:32x1000  moments:f32:1x768  moments:f32:32x768";
 
-const GPU_LINEAR: &str = "linear:bf16:8192x4096x128256  linear-backward:bf16:8192x4096x128256";
-const CPU_LINEAR: &str = "linear:f32:512x256x32000  linear-backward:f32:512x256x32000";
+const GPU_LINEAR: &str = "
+    linear:bf16:8192x4096x128256  linear-backward:bf16:8192x4096x128256
+    linear-train:bf16:8192x4096x128256  linear-train:bf16:8192x4096x128256/ignored=75";
+const CPU_LINEAR: &str = "
+    linear:f32:512x256x32000  linear-backward:f32:512x256x32000  linear-train:f32:512x256x32000";
+
+const GPU_HEADS: &str = "
+    linear:bf16:8192x768x50257  linear:bf16:8192x1024x30522  linear:bf16:4096x4096x32001
+    linear:bf16:16x2048x50257  linear:f16:8191x768x50257  linear:bf16:32768x896x151936
+    linear-train:bf16:8192x2048x128256  linear-train:bf16:16384x896x151936";
+const CPU_HEADS: &str = "linear:f32:2048x256x1000  linear:f32:2048x256x1000/scratch-rows=64";
+
+const GPU_AWKWARD: &str = "
+    softmax:bf16:16777216x3@0,1/narrowed  moments:bf16:16777216x3@0,1/narrowed
+    moments:bf16:1048576x4x16@0,2  moments-backward:bf16:1048576x4x16@0,2
+    softmax:bf16:4x32x1024x1024/transposed-flags  softmax:bf16:4x32x1024x1024/query-flags
+    logprobs:bf16:256x151936  logprobs:bf16:256x151936/tokens=128
+    logprobs:bf16:2097152x8/top=2  logprobs:bf16:262144x64/top=8";
+const CPU_AWKWARD: &str = "
+    softmax:f32:32x151936  softmax:f32:32x151936/spread=4  softmax:f32:32x151936/spread=13
+    logprobs:f32:32x151936  logprobs:f32:32x151936/spread=4  logprobs:f32:32x151936/spread=13
+    loss-grad:f32:1024x4096  loss-grad:f32:1024x4096/spread=4  loss-grad:f32:1024x4096/spread=13
+    backward:f32:1024x4096  backward:f32:1024x4096/spread=4  backward:f32:1024x4096/spread=13
+    moments:f32:2048x512x2x2@0,2,3  moments-backward:f32:2048x512x2x2@0,2,3";
+
+const CLIFF_CASES: usize = 100;
 
 const GPU_NORMS: &str = "
     rms:bf16:32768x4096  rms-backward:bf16:32768x4096  rms:bf16:1048576x128  rms-backward:bf16:1048576x128
@@ -129,7 +157,7 @@ pub struct Group {
     pub millis: f64,
     /// Candle's own ops would take minutes on a GPU's long sweeps.
     pub with_candle: bool,
-    /// Each case, with the label of its line.
+    /// Each case, with its model, or in a grid the label of its line.
     pub cases: Vec<(String, Case)>,
 }
 
@@ -139,8 +167,8 @@ pub fn sweep_bytes(gpu: bool) -> usize {
 }
 
 impl Group {
-    /// Any `widths` given replace those of a sweep over widths.
-    pub fn named(name: &str, gpu: bool, widths: Option<&[usize]>) -> Result<Self> {
+    /// Any `widths` given replace those of a sweep over widths. The seed is that of the search for cliffs.
+    pub fn named(name: &str, gpu: bool, widths: Option<&[usize]>, seed: u64) -> Result<Self> {
         let table = |on_gpu, on_cpu| Self::table(name, if gpu { on_gpu } else { on_cpu });
         let count =
             |dtype: DType, of: usize| (sweep_bytes(gpu) / dtype.size_in_bytes() / of).max(1);
@@ -152,6 +180,23 @@ impl Group {
             })
         };
         let mut group = match name {
+            "models" => {
+                let calls = if gpu { crate::models::CALLS } else { &[] };
+                let cases = calls
+                    .iter()
+                    .map(|&(model, case)| Ok((model.to_string(), case.parse()?)));
+                Ok(Self::of(name, cases.collect::<Result<_>>()?))
+            }
+            "cliffs" => {
+                let cases =
+                    crate::cliffs::draw(seed, CLIFF_CASES, sweep_bytes(gpu) / 16).into_iter();
+                Ok(Self::of(
+                    name,
+                    cases.map(|case| (String::new(), case)).collect(),
+                ))
+            }
+            "awkward" => table(GPU_AWKWARD, CPU_AWKWARD),
+            "heads" => table(GPU_HEADS, CPU_HEADS),
             "table" => table(GPU_TABLE, CPU_TABLE),
             "backward" => table(GPU_BACKWARD, CPU_BACKWARD),
             "options" => table(GPU_OPTIONS, CPU_OPTIONS),
@@ -182,12 +227,13 @@ impl Group {
             _ => bail!("no group {name}: there are {}", NAMES.join(", ")),
         }?;
         group.with_candle = match name {
-            "awkward-sampling" | "scaling" | "inner" => false,
-            "sweep" | "offsets" | "rows" => !gpu,
+            "awkward" | "cliffs" | "awkward-sampling" | "scaling" | "inner" => false,
+            "heads" | "sweep" | "offsets" | "rows" => !gpu,
             _ => true,
         };
         group.millis = match name {
             "linear" if gpu => 400.0,
+            "cliffs" => 5.0,
             // Python's first launch in a batch is slow, which a short batch would hold against it.
             "thin" if gpu => 25.0,
             _ if gpu && group.grid => 10.0,
@@ -199,14 +245,18 @@ impl Group {
     /// From cases written out, with white space between them.
     pub fn table(name: &str, cases: &str) -> Result<Self> {
         let cases = cases.split_whitespace();
-        let cases = cases.map(|text| Ok((text.to_string(), text.parse()?)));
-        Ok(Self {
+        let cases = cases.map(|text| Ok((String::new(), text.parse()?)));
+        Ok(Self::of(name, cases.collect::<Result<_>>()?))
+    }
+
+    fn of(name: &str, cases: Vec<(String, Case)>) -> Self {
+        Self {
             name: name.to_string(),
             grid: false,
             millis: TABLE_MILLIS,
             with_candle: true,
-            cases: cases.collect::<Result<_>>()?,
-        })
+            cases,
+        }
     }
 
     /// Every swept op and dtype on each line; `describe` gives a line's label and shape.
@@ -226,11 +276,8 @@ impl Group {
             }
         }
         Ok(Self {
-            name: name.to_string(),
             grid: true,
-            millis: TABLE_MILLIS,
-            with_candle: true,
-            cases,
+            ..Self::of(name, cases)
         })
     }
 }

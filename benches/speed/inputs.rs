@@ -2,7 +2,8 @@
 
 use crate::case::{Case, Logits, Op};
 use crate::norm::Norm;
-use anyhow::{Result, ensure};
+use crate::options::Opt;
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use std::collections::HashMap;
 
@@ -12,11 +13,32 @@ const MOST_VIEWS: usize = 512;
 const MOST_ELEMENTS: usize = 1 << 31;
 
 /// The tensors of one case. Calls take the views in turn, so that none finds its input in L2.
+#[derive(Clone)]
 pub struct Inputs {
     pub views: Vec<Tensor>,
     /// A second tensor for each view: the upstream gradient, a residual, or a linear layer's weight.
     pub seconds: Vec<Tensor>,
     pub targets: Option<Tensor>,
+    /// Whether each call makes its arguments contiguous first.
+    pub packs: bool,
+}
+
+impl Inputs {
+    pub fn laid_out(&self, argument: &Tensor) -> Result<Tensor> {
+        Ok(if self.packs {
+            argument.contiguous()?
+        } else {
+            argument.clone()
+        })
+    }
+
+    pub fn view(&self, index: usize) -> Result<Tensor> {
+        self.laid_out(&self.views[index])
+    }
+
+    pub fn targets(&self) -> Result<&Tensor> {
+        self.targets.as_ref().context("this case has no targets")
+    }
 }
 
 pub struct Buffers {
@@ -41,15 +63,25 @@ impl Buffers {
     }
 
     pub fn inputs(&mut self, case: &Case) -> Result<Inputs> {
-        let (views, seconds, targets) = match case.op {
-            Op::Linear | Op::LinearBackward => {
+        let (mut views, seconds, targets) = match case.op {
+            Op::Linear | Op::LinearBackward | Op::LinearTrain => {
                 let (tokens, width, classes) = (case.shape[0], case.shape[1], case.shape[2]);
                 let hidden = self.views(case, &[tokens, width], false)?.swap_remove(0);
                 let weight = self.views(case, &[classes, width], true)?.swap_remove(0);
                 // The logits then spread as the other cases' do.
                 let scale = 1.0 / (f64::from(STANDARD_DEVIATION) * (width as f64).sqrt());
                 let targets = self.class_ids(classes, vec![tokens])?;
-                (vec![hidden], vec![(weight * scale)?], Some(targets))
+                let percent = case.options.value(Opt::Ignored).unwrap_or(0);
+                let mut ids = targets.to_vec1::<u32>()?;
+                ids.iter_mut()
+                    .enumerate()
+                    .filter(|it| it.0 % 100 + percent >= 100)
+                    .for_each(|it| *it.1 = u32::MAX);
+                (
+                    vec![hidden],
+                    vec![(weight * scale)?],
+                    Some(Tensor::new(ids, &self.device)?),
+                )
             }
             Op::Backward | Op::NormBackward(_) | Op::Norm(Norm::ResidualRms) => {
                 let upstream = self.views(case, &case.shape, true)?;
@@ -57,7 +89,7 @@ impl Buffers {
             }
             Op::LogProbs(logits) => {
                 let random = self.views(case, &case.shape, false)?;
-                let tokens = self.class_ids(case.width(), case.row_shape())?;
+                let tokens = self.class_ids(case.width(), vec![case.rows(), case.tokens()])?;
                 (patterned(random, logits)?, vec![], Some(tokens))
             }
             Op::Sample(_, logits) => (
@@ -65,13 +97,28 @@ impl Buffers {
                 vec![],
                 None,
             ),
-            Op::Loss | Op::LossGrad | Op::Smoothed => {
-                let targets = self.class_ids(case.width(), case.row_shape())?;
+            Op::Loss | Op::LossGrad => {
+                let ids = self.class_ids(case.width(), case.row_shape())?;
+                let targets = match case.probability_dtype() {
+                    Some(dtype) => Tensor::rand(
+                        0f32,
+                        2.0 / case.width() as f32,
+                        &case.shape[..],
+                        &self.device,
+                    )?
+                    .to_dtype(dtype)?,
+                    None if case.options.has(Opt::U8Ids) => ids.to_dtype(DType::U8)?,
+                    None => ids,
+                };
                 (self.views(case, &case.shape, false)?, vec![], Some(targets))
             }
             _ => (self.views(case, &case.shape, false)?, vec![], None),
         };
+        for view in &mut views {
+            *view = with_options(case, view)?;
+        }
         Ok(Inputs {
+            packs: false,
             views,
             seconds,
             targets,
@@ -86,12 +133,17 @@ impl Buffers {
         let rotation = self.rotation_bytes() / case.dtype.size_in_bytes();
         let count = rotation.div_ceil(step).min(MOST_VIEWS);
 
-        let key = (case.dtype, second);
+        let dtype = if second {
+            case.output_dtype()
+        } else {
+            case.dtype
+        };
+        let key = (dtype, second);
         if self.by_dtype.get(&key).map_or(0, Tensor::elem_count) < step * count {
             self.by_dtype.remove(&key);
             let len = (step * count).next_multiple_of(rotation);
             let values = Tensor::randn(0f32, STANDARD_DEVIATION, len, &self.device)?;
-            self.by_dtype.insert(key, values.to_dtype(case.dtype)?);
+            self.by_dtype.insert(key, values.to_dtype(dtype)?);
         }
         let buffer = &self.by_dtype[&key];
         let view = |i| {
@@ -126,25 +178,24 @@ fn patterned(random: Vec<Tensor>, logits: Logits) -> Result<Vec<Tensor>> {
     random.iter().map(view).collect()
 }
 
-/// The `u8` mask of an attention case, non-zero where a key is kept.
-pub fn keep_mask(case: &Case) -> Result<Tensor> {
-    let shape @ [batch, _, queries, _] = case.mask_shape();
-    let rows = (0..batch).flat_map(|b| (0..queries).flat_map(move |q| case.keeps(b, q)));
-    let mask = rows.map(u8::from).collect();
-    Ok(Tensor::from_vec(mask, &shape, &Device::Cpu)?)
-}
-
-/// The same mask as 0 and −inf.
-pub fn additive_mask(case: &Case) -> Result<Tensor> {
-    let ones = keep_mask(case)?.to_dtype(DType::F32)?;
-    Ok(ones.log()?.to_dtype(case.dtype)?)
-}
-
-pub fn class_weight(class: usize) -> f32 {
-    0.5 + (class % 8) as f32 / 8.0
-}
-
-pub fn class_weights(case: &Case, device: &Device) -> Result<Tensor> {
-    let weights = (0..case.width()).map(class_weight);
-    Ok(Tensor::from_iter(weights, device)?)
+/// The values with the case's spread, in its layout.
+fn with_options(case: &Case, view: &Tensor) -> Result<Tensor> {
+    let (mut view, last) = (view.clone(), view.rank() - 1);
+    for option in case.options.iter() {
+        view = match option {
+            Opt::Spread => (view * case.options.value(option).unwrap_or(1) as f64)?,
+            Opt::Transposed => view.t()?.contiguous()?.t()?,
+            Opt::Reversed => {
+                let order: Vec<_> = (0..=last).rev().collect();
+                view.permute(&order[..])?.contiguous()?.permute(order)?
+            }
+            Opt::Narrowed => {
+                view.contiguous()?
+                    .pad_with_zeros(last, 0, 1)?
+                    .narrow(last, 0, view.dim(last)?)?
+            }
+            _ => view,
+        };
+    }
+    Ok(view)
 }

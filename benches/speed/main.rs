@@ -5,15 +5,20 @@
 mod calls;
 mod case;
 mod check;
+mod cliffs;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod groups;
 mod inputs;
+mod loss;
 mod machine;
+mod models;
 mod norm;
+mod options;
 mod report;
 mod runner;
 mod sample;
+mod softmax;
 mod timing;
 mod work;
 
@@ -32,6 +37,9 @@ const USAGE: &str = "\
 usage: cargo bench --bench speed [--features cuda|metal] -- [GROUP|CASE]... [OPTION]...
 
 groups  table      the main cases (the default)
+        models     on a GPU: calls as models make them
+        awkward    layouts, shapes and values that are hard to do fast
+        cliffs     random cases, ranked by time over floor; see --seed
         backward   the softmax's backward pass
         options    masks, a window, a cap, smoothing and weights
         logprobs   what a server reports for each token
@@ -42,6 +50,7 @@ groups  table      the main cases (the default)
         norms      layer, RMS, group and batch norm, forward and backward
         small-norms  the same where only latency counts; see --graph
         linear     the linear loss; its floor is the three matrix products alone
+        heads      the same for other vocabularies and budgets
         scaling    ten times the rows
         sweep      widths from 8 to 2^20, at a fixed number of bytes
         thin       fewer widths, in bf16, with Candle's own ops
@@ -50,10 +59,12 @@ groups  table      the main cases (the default)
         inner      a reduced dim that is not the last
         calls      on CUDA: the first call, host time, and keep_device_memory
         all        every group
-a case  op:dtype:shape[@dims][+offset], as in softmax:bf16:4096x50257 or moments:f32:64x256x56@0,2
+a case  op:dtype:shape[@dims][+offset][/option]..., as in moments:f32:64x256x56@0,2 or
+        softmax:bf16:8x32x512x512/causal/cap; the options are below
 
 --filter TEXT    only cases whose name holds TEXT; repeat it to allow several
 --widths N,N     sweep these widths instead
+--seed N         draw other cases for `cliffs`
 --no-candle      leave out Candle's own ops, which are slow
 --ms N           time each case for N ms (default: 50 for most, 10 in a GPU's long sweeps)
 --tune SETTINGS  override thresholds of the GPU plan, as name=value,name=value; repeat it to
@@ -68,6 +79,7 @@ struct Args {
     cases: String,
     filters: Vec<String>,
     widths: Option<Vec<usize>>,
+    seed: u64,
     tunings: Vec<String>,
     millis: Option<f64>,
     json: Option<String>,
@@ -94,6 +106,7 @@ impl Args {
                     runner::tuned(&settings, || Ok(())).context("--tune")?;
                     args.tunings.push(settings);
                 }
+                "--seed" => args.seed = value()?.parse().context("--seed")?,
                 "--ms" => args.millis = Some(value()?.parse().context("--ms")?),
                 "--json" => args.json = Some(value()?),
                 "--no-candle" => args.no_candle = true,
@@ -133,7 +146,7 @@ impl Args {
 
     fn groups(&self, gpu: bool) -> Result<Vec<Group>> {
         let names = self.names.iter().filter(|name| *name != "calls");
-        let named = names.map(|name| Group::named(name, gpu, self.widths.as_deref()));
+        let named = names.map(|name| Group::named(name, gpu, self.widths.as_deref(), self.seed));
         let groups = named.chain([Group::table("cases", &self.cases)]);
         let mut groups = groups.collect::<Result<Vec<_>>>()?;
         for group in &mut groups {
@@ -172,12 +185,12 @@ fn run_group(runner: &mut Runner, group: &Group, args: &Args, outcome: &mut Outc
     let device = runner.machine.device.clone();
     let printer = Printer::start(group, args.tunings.len());
     let mut records = Vec::new();
-    for line in group.cases.chunk_by(|a, b| a.0 == b.0) {
+    for line in group.cases.chunk_by(|a, b| group.grid && a.0 == b.0) {
         let start = records.len();
-        for (_, case) in line {
+        for (label, case) in line {
             let measured = runner.measure(case, group.with_candle, group.millis);
             let record = Record { case, measured };
-            outcome.cases.push(record.json(group, &args.tunings));
+            outcome.cases.push(record.json(group, label, &args.tunings));
             outcome.faults.extend(record.fault());
             records.push(record);
             let usable = device.synchronize();
@@ -185,8 +198,10 @@ fn run_group(runner: &mut Runner, group: &Group, args: &Args, outcome: &mut Outc
         }
         printer.line(&line[0].0, &records[start..]);
     }
-    if group.name == "scaling" {
-        report::print_growth(&records);
+    match &*group.name {
+        "scaling" => report::print_growth(&records),
+        "cliffs" => report::print_slowest(&records),
+        _ => {}
     }
     Ok(())
 }
@@ -252,7 +267,10 @@ fn run(args: &Args) -> Result<()> {
 fn main() -> ExitCode {
     let result = Args::parse(std::env::args().skip(1)).and_then(|args| {
         if args.help {
-            println!("{USAGE}");
+            println!("{USAGE}\n");
+            for (_, name, help) in options::OPTIONS {
+                println!("/{name:<19}{help}");
+            }
             return Ok(());
         }
         run(&args)

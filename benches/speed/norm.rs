@@ -83,7 +83,7 @@ fn parameters(case: &Case, inputs: &Inputs) -> Result<[Tensor; 2]> {
 pub fn forward<'a>(kind: Norm, case: &Case, inputs: &'a Inputs) -> Result<Call<'a>> {
     let (op, [weight, bias]) = (kind.op(case), parameters(case, inputs)?);
     Ok(Box::new(move |i| {
-        let xs = &inputs.views[i];
+        let xs = &inputs.view(i)?;
         Ok(match kind {
             Norm::Rms => vec![xs.apply_op2(&weight, op.clone())?],
             Norm::ResidualRms => {
@@ -99,7 +99,7 @@ pub fn forward<'a>(kind: Norm, case: &Case, inputs: &'a Inputs) -> Result<Call<'
 pub fn backward<'a>(kind: Norm, case: &Case, inputs: &'a Inputs) -> Result<Call<'a>> {
     let (op, [weight, bias]) = (kind.op(case), parameters(case, inputs)?);
     Ok(Box::new(move |i| {
-        let (xs, grad_out) = (&inputs.views[i], &inputs.seconds[i]);
+        let (xs, grad_out) = (&inputs.view(i)?, &inputs.seconds[i]);
         let gradients = match kind.has_bias() {
             true => <[_; 3]>::from(CustomOp3::bwd(&op, xs, &weight, &bias, xs, grad_out)?).to_vec(),
             false => <[_; 2]>::from(CustomOp2::bwd(&op, xs, &weight, xs, grad_out)?).to_vec(),

@@ -26,8 +26,11 @@ impl Record<'_> {
         Some(format!("{}: {fault}", self.case))
     }
 
-    pub fn json(&self, group: &Group, tunings: &[String]) -> Value {
+    pub fn json(&self, group: &Group, label: &str, tunings: &[String]) -> Value {
         let mut record = json!({"group": group.name, "case": self.case.to_string()});
+        if !group.grid && !label.is_empty() {
+            record["model"] = label.into();
+        }
         let mut results = Map::new();
         match &self.measured {
             Ok(measured) => {
@@ -119,7 +122,7 @@ impl<'a> Printer<'a> {
             }
             println!();
         } else {
-            print!("\n{:<38}{:>9}", group.name, "floor");
+            print!("\n{:<58}{:>9}", group.name, "floor");
             if tunings == 1 {
                 println!("{:>11}{:>9}{:>6}", "Candle", "ours", "share");
             } else {
@@ -165,11 +168,11 @@ fn shares(record: &Record) -> String {
 fn table_line(record: &Record) {
     let name = format!("{}{}", record.case, second_read_mark(record.case));
     let Ok(measured) = &record.measured else {
-        return println!("{name:<38}{:>9}", "fail");
+        return println!("{name:<58}{:>9}", "fail");
     };
     let micros = |timing: &Timing| format!("{:.1}", timing.micros);
     let share = |timing: &Timing| format!("{:.0}%", 100.0 * measured.floor / timing.micros);
-    print!("{name:<38}{:>9.1}", measured.floor);
+    print!("{name:<58}{:>9.1}", measured.floor);
     let [ours] = &measured.ours[..] else {
         let timings = measured.ours.iter();
         timings
@@ -213,5 +216,21 @@ pub fn print_growth(records: &[Record]) {
                 None => println!(),
             }
         }
+    }
+}
+
+/// The cases that are furthest from their floor, the worst first.
+pub fn print_slowest(records: &[Record]) {
+    let ratio = |record: &Record| {
+        Some(record.first_timing()?.micros / record.measured.as_ref().ok()?.floor)
+    };
+    let mut ranked: Vec<_> = records
+        .iter()
+        .filter_map(|it| Some((ratio(it)?, it.case)))
+        .collect();
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    println!("\ntime over floor");
+    for (ratio, case) in ranked.iter().take(20) {
+        println!("{ratio:>8.1}  {case}");
     }
 }

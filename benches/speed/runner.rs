@@ -40,9 +40,17 @@ impl Runner {
         let probes = unwound(|| probes(case, &inputs))?;
         let run = |call| self.run(call, &inputs, &probes, millis);
         let floor = match case.traffic() {
+            Some(_) if case.options.has_layout() => {
+                let inputs = Inputs {
+                    packs: true,
+                    ..inputs.clone()
+                };
+                self.run(work::ours(case, &inputs)?, &inputs, &[], millis)?
+                    .micros
+            }
             Some((read, written)) => self.machine.floor(read, written),
             None => {
-                let products = work::matrix_products(&inputs);
+                let products = work::matrix_products(&inputs)?;
                 self.run(products, &inputs, &[], millis)?.micros
             }
         };

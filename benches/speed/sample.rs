@@ -1,8 +1,9 @@
 //! The sampler's cases: their options, their calls and their checks.
 
-use crate::case::{Case, TEMPERATURE};
+use crate::case::Case;
 use crate::check::{Probe, fetch, sample};
 use crate::inputs::Inputs;
+use crate::options::TEMPERATURE;
 use crate::work::Call;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
