@@ -7,6 +7,9 @@ pub const LONG_TILE: usize = 512;
 /// The widest row that stays in a buffer from the fold to the store, where reading it back from L2
 /// or L3 is faster than computing it again. A wider one is worth two threads.
 pub const KEPT_ROW: usize = 2 * PER_THREAD;
+/// The same with AVX-512, as bytes of output. It computes a row again faster than L3 gives it back, so
+/// the buffer must fit L2 beside the row, its output and the next row.
+pub const KEPT_BYTES: usize = 1 << 18;
 /// The columns in a chunk of a long column reduce. Each is a stream for the hardware prefetcher.
 pub const STREAMS: usize = 128;
 /// The short segments in a tile. Each is a stream too, and none is longer than a vector.

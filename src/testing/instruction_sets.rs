@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::cpu::simd::{LANE_LIMIT, MAX_LANES};
-use crate::cpu::tuning::KEPT_ROW;
+use crate::cpu::tuning::{KEPT_BYTES, KEPT_ROW};
 use crate::{CrossEntropy, LogProbs, Moments, Reduction, Softmax, log_sum_exp};
 
 /// Values that every float dtype holds exactly.
@@ -93,10 +93,10 @@ fn every_instruction_set_agrees_with_the_best() -> Result<()> {
 /// With fewer lanes, more of the tail is added to the lane that has the peak.
 #[test]
 fn no_instruction_set_loses_a_long_tail() -> Result<()> {
-    let xs = (0..KEPT_ROW).map(|col| if col == 0 { 0f32 } else { -23. });
-    let xs = Tensor::from_iter(xs, &Device::Cpu)?;
-    let expected = 1. / (1. + (KEPT_ROW - 1) as f64 * (-23f64).exp());
-    for lanes in [16, 8, 1] {
+    for (lanes, width) in [(16, KEPT_BYTES / 4), (8, KEPT_ROW), (1, KEPT_ROW)] {
+        let xs = (0..width).map(|col| if col == 0 { 0f32 } else { -23. });
+        let xs = Tensor::from_iter(xs, &Device::Cpu)?;
+        let expected = 1. / (1. + (width - 1) as f64 * (-23f64).exp());
         LANE_LIMIT.set(lanes);
         let peak: f32 = xs.apply_op1(Softmax::new())?.get(0)?.to_scalar()?;
         assert!(

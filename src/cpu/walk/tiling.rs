@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use crate::cpu::memory::Operands;
-use crate::cpu::tuning::{CACHED, JOINED_SEGMENTS, KEPT_ROW, LONG_TILE, PER_ROW, STREAMS, TILE};
+use crate::cpu::simd::MAX_LANES;
+use crate::cpu::tuning::{
+    CACHED, JOINED_SEGMENTS, KEPT_BYTES, KEPT_ROW, LONG_TILE, PER_ROW, STREAMS, TILE,
+};
 use crate::job::{Axis, OUT, Offsets, Rows, X};
 
 /// What a kernel wants of its tiles.
@@ -100,7 +103,7 @@ impl<'a> Tiling<'a> {
         let keeps_row = matches!(policy, TilePolicy::OneRow | TilePolicy::KeepsRow)
             && operands.has(OUT)
             && segments.is_empty()
-            && run.size <= KEPT_ROW;
+            && run.size <= widest_kept_row(operands, lanes, policy);
         let (group_rows, chunk_cols) = match column_reduce {
             true if joined.is_some() => (lanes, JOINED_SEGMENTS),
             true if run.size <= TILE => (lanes, TILE),
@@ -258,4 +261,11 @@ fn dim_to_cross(outer: &[Axis], run: &Axis, lanes: usize) -> Option<usize> {
     first(&|dim| dense(dim) && fills(dim, lanes / 2))
         .or_else(|| first(&short))
         .or_else(|| first(&dense))
+}
+
+fn widest_kept_row(operands: &Operands, lanes: usize, policy: TilePolicy) -> usize {
+    match policy {
+        TilePolicy::KeepsRow if lanes == MAX_LANES => KEPT_BYTES / operands[OUT].element_size,
+        _ => KEPT_ROW,
+    }
 }
