@@ -50,6 +50,10 @@ pub fn run<V: Vector>(options: &Options, rows: &Rows, operands: &Operands) -> bo
     // The blocks' sums stay small beside the input.
     let blocks =
         (tiling.cost() / (PER_THREAD / 2).max(64 * parameters)).clamp(1, SPLITS.min(tiling.groups));
+    // One block is one thread's work, and the separate jobs would use them all.
+    if blocks == 1 && tiling.cost() > 4 * PER_THREAD {
+        return false;
+    }
     let groups_of =
         |block: usize| tiling.groups * block / blocks..tiling.groups * (block + 1) / blocks;
 
