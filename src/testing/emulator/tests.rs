@@ -4,9 +4,9 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::{Library, with_library, with_metal_emulator};
 use crate::gpu::Program;
-use crate::kernels::{PROGRAMS, log_probs, softmax, total};
+use crate::kernels::{PROGRAMS, log_probs, sample, softmax, total};
 use crate::metal::source;
-use crate::{LogProbs, Softmax};
+use crate::{LogProbs, Sampler, Softmax};
 
 /// A call that checks its own result, and the kernel that it runs.
 type Probe = (fn() -> Result<()>, &'static Program);
@@ -14,6 +14,7 @@ type Probe = (fn() -> Result<()>, &'static Program);
 static MASKED_SOFTMAX: Probe = (masked_softmax, &softmax::gpu::PROGRAM);
 static DISTANT_ROWS: Probe = (distant_rows, &softmax::gpu::PROGRAM);
 static TOP_K: Probe = (top_k, &log_probs::gpu::PROGRAM);
+static TOP_P: Probe = (top_p, &sample::gpu::PROGRAM);
 static MEAN_LOSS: Probe = (mean_loss, &total::gpu::PROGRAM);
 
 /// Enough for several SIMD-groups, and no whole number of packs.
@@ -46,13 +47,25 @@ fn masked_softmax() -> Result<()> {
     Ok(())
 }
 
+/// With this k, the list of candidates overflows both at once and little by little.
 fn top_k() -> Result<()> {
     let logits = logits();
     let row = Tensor::from_slice(&logits, (1, COLS), &Device::Cpu)?;
-    let got = LogProbs::new().top_k(20).compute(&row)?.top_ids.unwrap();
+    let got = LogProbs::new().top_k(100).compute(&row)?.top_ids.unwrap();
     let mut ids: Vec<_> = (0..COLS as u32).collect();
     ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
-    if got.to_vec2::<u32>()? != [&ids[..20]] {
+    if got.to_vec2::<u32>()? != [&ids[..100]] {
+        bail!("wrong ids");
+    }
+    Ok(())
+}
+
+/// Only the best token is left, whatever the uniform.
+fn top_p() -> Result<()> {
+    let row = Tensor::from_vec(logits(), (1, COLS), &Device::Cpu)?;
+    let op = Sampler::new().top_k(20).top_p(0.01);
+    let got = row.apply_op2(&Tensor::new(&[0.9f32], &Device::Cpu)?, op)?;
+    if got.to_vec1::<u32>()? != [0] {
         bail!("wrong ids");
     }
     Ok(())
@@ -106,21 +119,19 @@ const RACE: &[&str] = &["a race in threadgroup memory", "nobody has written"];
 
 #[test]
 fn catches_each_removed_barrier() {
-    let barriers: [(Probe, _); 3] = [
-        (MASKED_SOFTMAX, "\n    state = read_state"),
-        (TOP_K, "\n        if (rank < num_candidates)"),
-        (TOP_K, "\n        len = sub_len"),
-    ];
-    assert_eq!(
-        source::text(TOP_K.1).matches(BARRIER).count(),
-        barriers.len()
-    );
-    let in_bodies = PROGRAMS
-        .iter()
-        .map(|program| program.metal[1].matches(BARRIER).count());
-    assert_eq!(in_bodies.sum::<usize>(), 2, "a barrier is not probed");
-    for (probe, next) in barriers {
-        assert_caught(probe, &[(&format!("{BARRIER}{next}"), next)], RACE);
+    // The softmax has only the one that all walks share.
+    assert_caught(MASKED_SOFTMAX, &[(BARRIER, "")], RACE);
+
+    // Without a barrier between atomics, threads read different counts and part ways.
+    let causes = [RACE, &["wait at lines", "wrong ids"]].concat();
+    for program in PROGRAMS {
+        let body = program.metal[1];
+        for (at, _) in body.match_indices(BARRIER) {
+            let mut probes = [TOP_K, TOP_P].into_iter();
+            let probe = probes.find(|probe| probe.1.metal[1] == body);
+            let edit = (&body[at..], &body[at + BARRIER.len()..]);
+            assert_caught(probe.expect("a barrier is not probed"), &[edit], &causes);
+        }
     }
 }
 
