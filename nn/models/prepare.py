@@ -149,6 +149,10 @@ def copy_tests() -> None:
     (folder / "tests").mkdir(parents=True)
     for name in TESTS:
         shutil.copy(source_of("candle-nn") / "tests" / f"{name}.rs", folder / "tests")
+    # It trains on one value, whose variance is NaN in Candle and an error here.
+    edit(
+        folder / "tests" / "batch_norm.rs", r"\.reshape\(\(1, 1\)\)", ".repeat((2, 1))"
+    )
     (folder / "Cargo.toml").write_text(f"""[workspace]
 [package]
 name = "candle-nn-tests"
