@@ -23,6 +23,8 @@ pub const PREFETCH_BYTES: usize = 2048;
 pub const BLOCK_GROUPS: usize = 32;
 /// The dense pass finalizes rows of up to this many vectors together, one in each lane.
 pub const SHORT_ROW: usize = 32;
+/// The fewest vectors in a row that repay finalizing it alone.
+pub const LONE_ROW: usize = 12;
 /// The fewest adjacent rows for which a column reduce gains from pairs of AVX2 registers.
 pub const PAIRED_REGISTER_ROWS: usize = 32;
 /// The most vectors of adjacent rows in a panel: enough of each column for the memory to stream it.

@@ -8,7 +8,7 @@ use crate::job::X;
 /// Means are held in quarters, so that no difference of two overflows.
 pub const QUARTER: f64 = 0.25;
 /// The share of the squares that must be left once the mean's are taken out: three bits may cancel.
-const LEAST_LEFT: f64 = 0.125;
+pub const LEAST_LEFT: f64 = 0.125;
 
 #[derive(Clone, Copy)]
 pub struct Welford<V> {

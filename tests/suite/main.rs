@@ -21,6 +21,7 @@ mod memory;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod norm;
+mod norm_on_cpu;
 mod onnx;
 mod properties;
 mod ranges;

@@ -16,6 +16,7 @@ use super::walk::{Op, TilePolicy, Tiling, Walker, walk};
 use crate::job::Rows;
 use tiles::Tiled;
 
+pub use cursor::Cursor;
 pub use op::SumThenMap;
 pub use tiles::try_map;
 
@@ -29,26 +30,13 @@ pub fn sum_then_map<V: Vector, O: SumThenMap<M, N>, F: Op<V>, const M: usize, co
     rows: &Rows,
     operands: &Operands,
 ) {
-    let slots = || O::INPUTS.into_iter().chain([O::OUTPUT]);
-    let same_dtype = slots().all(|slot| operands[slot].dtype == O::Element::DTYPE);
-    // Overlapping vectors and refused rows read their inputs again after a store, so not in place.
-    let eligible = same_dtype && rows.segments.is_empty() && !operands.in_place;
-    let dense = |policy| {
-        let tiling = eligible.then(|| Tiling::new(rows, operands, V::LANES, policy))?;
-        slots().all(|slot| tiling.is_dense(slot)).then_some(tiling)
+    let Err(fallback) = try_rows(op, fallback, rows, operands) else {
+        return;
     };
-
-    let (width, whole_rows) = (rows.run.size, !op.skips_columns());
-    if whole_rows
-        && (V::LANES..=KEPT_ROW).contains(&width)
-        && let Some(tiling) = dense(TilePolicy::OneRow)
-    {
-        let fallback = Walker::new(fallback, &tiling);
-        return rows::run::<V, M, N>(op, &tiling, &|row| fallback.run_group(row));
-    }
-    let Some(tiling) = dense(F::POLICY) else {
+    let Some(tiling) = dense_tiling::<V, O, M, N>(rows, operands, F::POLICY) else {
         return walk(fallback, rows, operands);
     };
+    let (width, whole_rows) = (rows.run.size, !op.skips_columns());
     let fallback = &Walker::new(fallback, &tiling);
     let fills_lanes = tiling.column_reduce && tiling.adjacent.axis.size >= V::LANES;
     if whole_rows && fills_lanes && (1..=PANEL_WIDTH).contains(&width) {
@@ -56,4 +44,35 @@ pub fn sum_then_map<V: Vector, O: SumThenMap<M, N>, F: Op<V>, const M: usize, co
     } else {
         Walker::new(Tiled { op, fallback }, &tiling).run();
     }
+}
+
+/// As [`sum_then_map`], for contiguous rows alone. For any other job it gives `fallback` back.
+pub fn try_rows<V: Vector, O: SumThenMap<M, N>, F: Op<V>, const M: usize, const N: usize>(
+    op: O,
+    fallback: F,
+    rows: &Rows,
+    operands: &Operands,
+) -> Result<(), F> {
+    if !op.skips_columns()
+        && (V::LANES..=KEPT_ROW).contains(&rows.run.size)
+        && let Some(tiling) = dense_tiling::<V, O, M, N>(rows, operands, TilePolicy::OneRow)
+    {
+        let fallback = Walker::new(fallback, &tiling);
+        rows::run::<V, M, N>(op, &tiling, &|row| fallback.run_group(row));
+        return Ok(());
+    }
+    Err(fallback)
+}
+
+fn dense_tiling<'a, V: Vector, O: SumThenMap<M, N>, const M: usize, const N: usize>(
+    rows: &Rows,
+    operands: &'a Operands,
+    policy: TilePolicy,
+) -> Option<Tiling<'a>> {
+    let slots = || O::INPUTS.into_iter().chain([O::OUTPUT]);
+    let same_dtype = slots().all(|slot| operands[slot].dtype == O::Element::DTYPE);
+    // Overlapping vectors and refused rows read their inputs again after a store, so not in place.
+    let eligible = same_dtype && rows.segments.is_empty() && !operands.in_place;
+    let tiling = eligible.then(|| Tiling::new(rows, operands, V::LANES, policy))?;
+    slots().all(|slot| tiling.is_dense(slot)).then_some(tiling)
 }

@@ -236,6 +236,7 @@ impl StridedView {
         enabled!(unsafe {
             let (view, whole, first) = (*self, whole, first);
             let least = factors.least_factor();
+            let is_scaled = (*factors - V::one()).abs().sum_of_lanes() != 0.;
             for (strip, vectors) in vectors.chunks(view.vectors).enumerate() {
                 let (factor, least) = match view.along {
                     true => (factors.broadcast(strip), least.broadcast(strip)),
@@ -245,7 +246,10 @@ impl StridedView {
                 if let Some(whole) = whole {
                     let (body, tail) = vectors.split_at(whole);
                     for &vector in body {
-                        (vector.flush_below(least) * factor).store(to, V::LANES);
+                        match is_scaled {
+                            true => (vector.flush_below(least) * factor).store(to, V::LANES),
+                            false => vector.store(to, V::LANES),
+                        }
                         to = to.wrapping_add(view.vector_stride);
                     }
                     if let Some(&vector) = tail.first() {

@@ -113,7 +113,7 @@ impl Options {
         }
     }
 
-    /// The rows' `inverse`, `slope` and `offset` for [`input_gradient`], from `Σ g` and `Σ g · x̂`.
+    /// The rows' `inverse`, `slope` and `offset` for [`gradient_of`], from `Σ g` and `Σ g · x̂`.
     #[inline(always)]
     pub(super) fn gradient_terms<V: Vector>(
         &self,
@@ -131,8 +131,13 @@ impl Options {
     }
 }
 
-/// Turns the gradients of the activation's input into `dx = (g − mean(g) − x̂ · mean(g · x̂)) / deviation`,
-/// where `g` includes the weight.
+/// `dx = (g − mean(g) − x̂ · mean(g · x̂)) / deviation`, where `g` includes the weight.
+#[inline(always)]
+pub fn gradient_of<V: Vector>(normalized: V, g: V, [inverse, slope, offset]: [V; 3]) -> V {
+    normalized.mul_add(slope, g.mul_add(inverse, offset))
+}
+
+/// Turns the gradients of the activation's input into those of the input.
 #[inline(always)]
 pub fn input_gradient<V: Vector>(
     tile: &Tile,
@@ -142,9 +147,9 @@ pub fn input_gradient<V: Vector>(
 ) {
     let len = tile.strip_len::<V>();
     for (strip, g) in tile.strips(g) {
-        let [inverse, slope, offset] = tile.broadcast_all(terms, strip);
+        let terms = tile.broadcast_all(terms, strip);
         for (i, (g, &x)) in g.iter_mut().zip(&normalized[strip * len..]).enumerate() {
-            *g = x.mul_add(slope, (*g * weights.at(strip, i)).mul_add(inverse, offset));
+            *g = gradient_of(x, *g * weights.at(strip, i), terms);
         }
     }
 }
@@ -166,6 +171,11 @@ pub fn store_norm<V: Vector>(
             *x = normalize(*x, statistics).mul_add(weights.at(strip, i), biases.at(strip, i));
         }
     }
+    store_activated(options, tile, x);
+}
+
+#[inline(always)]
+pub fn store_activated<V: Vector>(options: &Options, tile: &Tile, x: &mut [V]) {
     if options.silu {
         for z in x.iter_mut() {
             *z = *z * sigmoids(*z)[0];

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::dense;
 use super::element::{input_gradient, load_gradient};
 use crate::cpu::memory::Operands;
 use crate::cpu::simd::reduce::{plus, sum_by_lane};
@@ -25,7 +26,13 @@ const CHUNKS: usize = 1024;
 
 /// It returns false for layouts that the separate jobs are faster on.
 pub fn run<V: Vector>(options: &Options, rows: &Rows, operands: &Operands) -> bool {
-    let tiling = &Tiling::new(rows, operands, V::LANES, TilePolicy::Shared);
+    let is_dense = dense::suits_gradient::<V>(options, rows, operands);
+    let policy = if is_dense {
+        TilePolicy::OneRow
+    } else {
+        TilePolicy::Shared
+    };
+    let tiling = &Tiling::new(rows, operands, V::LANES, policy);
     let by_column = tiling.run.strides[PARAMETER] != 0;
     let segments_differ = rows
         .segments
@@ -60,8 +67,9 @@ pub fn run<V: Vector>(options: &Options, rows: &Rows, operands: &Operands) -> bo
     let partials: Vec<_> = (0..blocks).map(|_| OnceLock::new()).collect();
     threads::share(threads::worth(tiling.cost()), blocks, &|blocks| {
         for block in blocks {
-            partials[block]
-                .get_or_init(|| Block::<V>::new(options, tiling, parameters).run(groups_of(block)));
+            partials[block].get_or_init(|| {
+                Block::<V>::new(options, tiling, parameters).run(groups_of(block), is_dense)
+            });
         }
     });
     for (nth, array) in outputs.into_iter().enumerate() {
@@ -103,16 +111,24 @@ impl<'a, V: Vector> Block<'a, V> {
         }
     }
 
-    fn run(mut self, groups: Range<usize>) -> Vec<[f64; 2]> {
+    fn run(mut self, groups: Range<usize>, is_dense: bool) -> Vec<[f64; 2]> {
         let mut group = self.tiling.group(groups.start);
         Buffer::with(|scratch| {
             for _ in groups {
-                self.take_rows(&group, scratch);
+                if !(is_dense && self.take_dense_row(&group)) {
+                    self.take_rows(&group, scratch);
+                }
                 self.tiling.advance(&mut group);
             }
         });
         self.flush();
         self.totals
+    }
+
+    fn take_dense_row(&mut self, group: &TileRows) -> bool {
+        let row = &Tile::of(self.tiling, group).with_cols(0..self.tiling.run.size);
+        self.make_room(row, self.tiling.chunks);
+        dense::try_gradient(self.options, row, &mut self.recent)
     }
 
     fn take_rows(&mut self, group: &TileRows, scratch: &mut Scratch<V>) {
@@ -172,13 +188,7 @@ impl<'a, V: Vector> Block<'a, V> {
     fn add(&mut self, tile: &Tile, (x, g): (&[V], &[V]), weights: Broadcast<V>) -> [V; 2] {
         let len = tile.strip_len::<V>();
         let by_column = !self.recent.is_empty();
-        if by_column
-            && (self.terms >= TERMS * self.tiling.chunks || tile.at(PARAMETER, 0, 0) != self.first)
-        {
-            self.flush();
-            self.first = tile.at(PARAMETER, 0, 0);
-        }
-        self.terms += tile.strip_count();
+        self.make_room(tile, tile.strip_count());
         let first = tile.first
             / if self.tiling.column_reduce {
                 1
@@ -217,6 +227,18 @@ impl<'a, V: Vector> Block<'a, V> {
             }
         }
         [sum, dot]
+    }
+
+    /// Readies `recent` for more terms, of the tile's parameters.
+    #[inline(always)]
+    fn make_room(&mut self, tile: &Tile, terms: usize) {
+        if !self.recent.is_empty()
+            && (self.terms >= TERMS * self.tiling.chunks || tile.at(PARAMETER, 0, 0) != self.first)
+        {
+            self.flush();
+            self.first = tile.at(PARAMETER, 0, 0);
+        }
+        self.terms += terms;
     }
 
     fn flush(&mut self) {

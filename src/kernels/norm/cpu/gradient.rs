@@ -7,7 +7,7 @@ use super::element::{input_gradient, normalize};
 use crate::cpu::memory::Operands;
 use crate::cpu::simd::Vector;
 use crate::cpu::simd::reduce::{plus, sum_by_lane};
-use crate::cpu::view::Scratch;
+use crate::cpu::view::{Prefetch, Scratch};
 use crate::cpu::walk::{Op, Tile};
 use crate::job::{OUT, X};
 use crate::kernels::norm::{GRAD_BIAS, GRAD_OUT, GRAD_WEIGHT, MEAN, Options, STATISTICS};
@@ -31,8 +31,11 @@ impl<'a> Gradient<'a> {
         let high = tile.load_broadcast((STATISTICS, 0), zeros, g);
         let scale = tile.load_broadcast((STATISTICS, options.rows), zeros, spare);
         let shift = tile.load_broadcast((STATISTICS, 2 * options.rows), zeros, more);
+        let ahead = tile.ahead_of::<V, 2>([X, GRAD_OUT]);
         for (strip, x) in tile.strips(x) {
+            let mut ahead = ahead.strip(strip);
             for (i, x) in x.iter_mut().enumerate() {
+                ahead.next();
                 *x = normalize(
                     *x,
                     [high.at(strip, i), scale.at(strip, i), shift.at(strip, i)],

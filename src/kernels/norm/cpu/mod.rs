@@ -1,6 +1,7 @@
 //! The norm's forward pass, and its statistics alone.
 
 mod channels_last;
+mod dense;
 mod element;
 mod fused;
 mod gradient;
@@ -20,19 +21,16 @@ impl CpuKernel for Options {
         if operands.has(GRAD_OUT) {
             return walk::<V, _>(gradient::Gradient::new(self, operands), rows, operands);
         }
-        // With one channel to a group, the walk is a column reduce already.
-        if !rows.segments.is_empty() && channels_last::run::<V>(self, rows, operands) {
+        if channels_last::run::<V>(self, rows, operands) {
             return;
         }
-        let folds = !operands.has(MEAN);
-        walk::<V, _>(
-            Norm {
-                options: self,
-                folds,
-            },
-            rows,
-            operands,
-        )
+        let norm = Norm {
+            options: self,
+            folds: !operands.has(MEAN),
+        };
+        if let Err(norm) = dense::try_run::<V, _>(self, norm, rows, operands) {
+            walk::<V, _>(norm, rows, operands);
+        }
     }
 }
 

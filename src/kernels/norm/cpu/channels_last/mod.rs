@@ -3,9 +3,11 @@
 //! A group's few adjacent channels would fill only part of a vector. So here each channel of an image is
 //! a row of a column reduce, and scalar code merges the channels of a group between the walks.
 
+mod store;
+
 use std::sync::OnceLock;
 
-use super::element::{Statistics, input_gradient, load_gradient, store_norm};
+use super::element::{Statistics, load_gradient};
 use crate::cpu::memory::Operands;
 use crate::cpu::simd::reduce::plus;
 use crate::cpu::simd::{MAX_LANES, Vector};
@@ -48,16 +50,7 @@ pub fn run<V: Vector>(options: &Options, rows: &Rows, operands: &Operands) -> bo
         let channels = rows.outer.last().expect("there is a dim of channels");
         terms = merge_sums(options, (&statistics, &sums), (channels, group), operands);
     }
-    let (statistics, terms) = (&statistics[..], &terms[..]);
-    walk::<V, _>(
-        Store {
-            options,
-            statistics,
-            terms,
-        },
-        &rows,
-        operands,
-    );
+    store::run::<V>(options, rows, operands, &statistics, &terms);
     true
 }
 
@@ -100,11 +93,11 @@ fn by_channel(rows: &Rows) -> Option<(Rows, usize)> {
 type Results = Vec<OnceLock<[f64; 2]>>;
 
 #[inline(always)]
-fn lanes_of<V: Vector>(tile: &Tile, by_row: &[[f64; 3]]) -> [V; 3] {
+fn lanes_of<V: Vector>(by_lane: impl Iterator<Item = [f64; 3]>) -> [V; 3] {
     let mut lanes = [[0.; MAX_LANES]; 3];
-    for row in 0..tile.rows() {
-        for (lanes, value) in lanes.iter_mut().zip(by_row[tile.number(row)]) {
-            lanes[row] = value;
+    for (lane, values) in by_lane.enumerate() {
+        for (lanes, value) in lanes.iter_mut().zip(values) {
+            lanes[lane] = value;
         }
     }
     [
@@ -197,7 +190,7 @@ impl<V: Vector> Op<V> for &Sums<'_> {
         load_gradient(
             self.options,
             tile,
-            lanes_of(tile, self.statistics),
+            lanes_of((0..tile.rows()).map(|row| self.statistics[tile.number(row)])),
             false,
             [x, g, spare],
             weights,
@@ -225,7 +218,7 @@ impl<V: Vector> Op<V> for &Sums<'_> {
     }
 }
 
-/// Writes the parameters' gradients, and gives each channel's terms for [`input_gradient`].
+/// Writes the parameters' gradients, and gives each channel's terms of the input's.
 fn merge_sums(
     options: &Options,
     (statistics, sums): (&[Statistics<f64>], &[[f64; 2]]),
@@ -259,61 +252,4 @@ fn merge_sums(
         std::iter::repeat_n([inverse, term(1), term(0)], group)
     };
     (0..sums.len()).step_by(group).flat_map(of_group).collect()
-}
-
-/// Writes the output, or with `terms` the input's gradient.
-struct Store<'a> {
-    options: &'a Options,
-    statistics: &'a [Statistics<f64>],
-    terms: &'a [[f64; 3]],
-}
-
-impl<V: Vector> Op<V> for Store<'_> {
-    type State = ();
-    type Result = (Statistics<V>, Option<[V; 3]>);
-
-    fn folds(&self) -> bool {
-        false
-    }
-
-    fn empty(&self) {}
-
-    fn fold(&self, _: &Tile, _: &mut Scratch<V>) {}
-
-    fn merge(&self, _: &Tile, _: (), _: ()) {}
-
-    #[inline(always)]
-    fn finalize(&self, rows: &Tile, _: (), _: &mut Scratch<V>) -> Self::Result {
-        let terms = if self.terms.is_empty() {
-            None
-        } else {
-            Some(lanes_of(rows, self.terms))
-        };
-        (lanes_of(rows, self.statistics), terms)
-    }
-
-    #[inline(always)]
-    fn store(
-        &self,
-        tile: &Tile,
-        (statistics, terms): &Self::Result,
-        scratch: &mut Scratch<V>,
-        _: bool,
-    ) {
-        let Some(terms) = terms else {
-            tile.load(X, &mut scratch[0]);
-            return store_norm(self.options, tile, statistics, scratch);
-        };
-        let [x, g, spare, weights] = scratch;
-        let weights = load_gradient(
-            self.options,
-            tile,
-            *statistics,
-            false,
-            [x, g, spare],
-            weights,
-        );
-        input_gradient(tile, (x, g), weights, terms);
-        tile.store(OUT, g, &V::one());
-    }
 }
