@@ -58,7 +58,7 @@ split_on_bits!(F64s, f64, u64);
 
 /// The methods that differ only in the names of pulp's.
 macro_rules! arithmetic {
-    ($float:ident, $bits:ident: $splat:ident $mul_add:ident $abs:ident $equal:ident $less:ident
+    ($float:ident, $bits:ident: $splat:ident $mul_add:ident $and:ident $equal:ident $less:ident
      $select:ident $sum:ident $reduce_max:ident $max:ident $sqrt:ident) => {
         const LANES: usize = size_of::<Self>() / size_of::<$float>();
         const IS_F64: bool = size_of::<$float>() == 8;
@@ -102,9 +102,11 @@ macro_rules! arithmetic {
             Self(S::token().$mul_add(self.0, factor.0, term.0))
         }
 
+        // pulp's own is only inlined by link-time optimisation, and is ten times slower without.
         #[inline(always)]
         fn abs(self) -> Self {
-            Self(S::token().$abs(self.0))
+            let simd = S::token();
+            Self(simd.$and(self.0, simd.$splat($float::from_bits($bits::MAX >> 1))))
         }
 
         #[inline(always)]
@@ -155,7 +157,7 @@ macro_rules! arithmetic {
 }
 
 impl<S: Isa> Vector for F32s<S> {
-    arithmetic!(f32, u32: splat_f32s mul_add_e_f32s abs_f32s equal_f32s less_than_f32s
+    arithmetic!(f32, u32: splat_f32s mul_add_e_f32s and_f32s equal_f32s less_than_f32s
         select_f32s reduce_sum_f32s reduce_max_f32s max_f32s sqrt_f32s);
 
     #[inline(always)]
@@ -220,7 +222,7 @@ impl<S: Isa> Vector for F32s<S> {
 }
 
 impl<S: Isa> Vector for F64s<S> {
-    arithmetic!(f64, u64: splat_f64s mul_add_e_f64s abs_f64s equal_f64s less_than_f64s
+    arithmetic!(f64, u64: splat_f64s mul_add_e_f64s and_f64s equal_f64s less_than_f64s
         select_f64s reduce_sum_f64s reduce_max_f64s max_f64s sqrt_f64s);
 
     #[inline(always)]
