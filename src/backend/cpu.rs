@@ -6,7 +6,8 @@ use candle_core::{CpuStorage, DType, Layout, Result, Storage};
 use super::{Backend, Kernel};
 use crate::cpu;
 use crate::gpu::GpuKernel;
-use crate::job::{Job, Memory, product};
+use crate::job::product::{self, Product};
+use crate::job::{Job, Memory};
 use crate::locks::StorageRef;
 
 type Run = fn(&Job, Vec<Memory<CpuStorage>>, &dyn GpuKernel) -> Result<()>;
@@ -62,6 +63,10 @@ impl Backend for CpuStorage {
             Some(gpu) => (gpu.run)(job, memory, kernel),
             None => cpu::run(job, memory, kernel),
         }
+    }
+
+    fn gemm(_: &str, _: &CpuDevice, product: &mut Product<Self>) -> Option<Result<()>> {
+        (stand_in().is_none() && cpu::product::try_multiply(product)).then_some(Ok(()))
     }
 
     fn matmul_tiles(a: (Self, Layout), b: (Self, Layout)) -> Result<Self> {

@@ -9,6 +9,7 @@ pub mod dense;
 pub mod math;
 pub mod memory;
 pub mod online_softmax;
+pub mod product;
 pub mod simd;
 pub mod threads;
 pub mod tuning;
