@@ -3,8 +3,10 @@
 //! Every kernel is the same [`walk`] over rows: load a tile into a buffer of the accumulator type, fold
 //! it into a small state, merge the states, finish, and store. So the kernels know
 //! nothing of dtypes, layouts, threads or instruction sets. A pass with too little arithmetic to
-//! pay for that copy works straight on [`dense`] memory. The thresholds are all in [`tuning`].
+//! pay for that copy works straight on [`dense`] memory, and interleaved rows are read as
+//! [`columns`]. The thresholds are all in [`tuning`].
 
+pub mod columns;
 pub mod dense;
 pub mod math;
 pub mod memory;

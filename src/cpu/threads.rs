@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, PoisonError, RwLock, mpsc};
+use std::sync::{Arc, LazyLock, OnceLock, PoisonError, RwLock, mpsc};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -50,6 +50,34 @@ pub fn share(threads: usize, len: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
             work(start..end_from(start));
         }
     });
+}
+
+/// Gives `work(index)` for each index below `len`.
+pub fn map<T: Send + Sync>(
+    threads: usize,
+    len: usize,
+    work: &(dyn Fn(usize) -> T + Sync),
+) -> Vec<T> {
+    let results: Vec<_> = (0..len).map(|_| OnceLock::new()).collect();
+    share(threads, len, &|indices| {
+        for index in indices {
+            results[index].get_or_init(|| work(index));
+        }
+    });
+    results
+        .into_iter()
+        .filter_map(OnceLock::into_inner)
+        .collect()
+}
+
+/// Of the threads that are worth having among `tasks` and within each one, it keeps only one kind:
+/// those within, if whole tasks would leave more threads idle.
+pub fn among_or_within(tasks: usize, [among, within]: [usize; 2]) -> [usize; 2] {
+    let rounds = tasks.div_ceil(among);
+    match rounds <= 4 && within * rounds > tasks {
+        true => [1, within],
+        false => [among, 1],
+    }
 }
 
 /// Runs code that uses rayon itself, on a pool where no task wants a lock.

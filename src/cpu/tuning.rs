@@ -33,6 +33,10 @@ pub const PANEL: usize = 64;
 pub const PANEL_COLS: usize = 4;
 /// The widest row in a panel. Wider ones need to be shared among threads, and a tree for their sums.
 pub const PANEL_WIDTH: usize = 4096;
+/// With fewer lines, a matrix of single columns is walked: what `columns` does for each one would outweigh them.
+pub const LEAST_LINES: usize = 64;
+/// A longer segment repays a tile of its own, and so is not taken as a group of columns.
+pub const GROUP_COLS: usize = 256;
 /// The fewest elements that are worth waking a thread for.
 pub const PER_THREAD: usize = 1 << 17;
 /// What a row costs however short it is, in elements.

@@ -36,6 +36,7 @@ fn results(dims: [usize; 2], transposed: bool, dtype: DType) -> Result<Vec<Vec<f
         x.apply_op2(&ids, CrossEntropy::new().reduction(Reduction::None))?,
         x.apply_op2(&ids, loss)?,
         x.apply_op1(Moments::new(1))?,
+        x.apply_op1(Moments::new(0))?,
         log_sum_exp(&x, (0, 1))?,
     ];
     for result in all.clone() {

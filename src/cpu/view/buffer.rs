@@ -48,6 +48,15 @@ impl<V> Buffer<V> {
         let _ = SPARE.try_with(|kept| kept.set(Some(spare)));
     }
 
+    #[inline(always)]
+    pub fn fill_with(&mut self, len: usize, value: V)
+    where
+        V: Copy,
+    {
+        // SAFETY: it fills the room.
+        unsafe { self.refill(len, |room| room.fill(MaybeUninit::new(value))) }
+    }
+
     /// Replaces the contents with `len` vectors.
     ///
     /// # Safety

@@ -40,6 +40,13 @@ pub trait Prefetch: Copy {
     /// Prefetches one vector, and advances.
     fn next(&mut self);
 
+    /// The same, but it advances to that vector of the next strip.
+    #[inline(always)]
+    fn next_strip(&mut self) {
+        { *self }.next();
+        *self = self.strip(1);
+    }
+
     #[inline(always)]
     fn strip(self, strip: usize) -> Self {
         self.moved(strip, 0, 0)

@@ -9,7 +9,6 @@ mod tiling;
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use super::memory::Operands;
 use super::simd::{Vector, enabled};
@@ -95,14 +94,9 @@ impl<'a, V: Vector, O: Op<V>> Walker<'a, V, O> {
             false => 1,
         };
         let blocks = tiling.groups.div_ceil(block);
-        // The threads share each block's splits if whole blocks would leave more of them idle.
         let rows = tiling.rows.min(block * tiling.group_rows);
         let within = threads::worth(rows.saturating_mul(width)).min(tiling.chunks.div_ceil(CHAIN));
-        let rounds = blocks.div_ceil(threads);
-        let (among, within) = match rounds <= 4 && within * rounds > blocks {
-            true => (1, within),
-            false => (threads, 1),
-        };
+        let [among, within] = threads::among_or_within(blocks, [threads, within]);
         threads::share(among, blocks, &|blocks| {
             for first in blocks.map(|index| index * block) {
                 self.streamed(first..tiling.groups.min(first + block), within);
@@ -149,15 +143,9 @@ impl<'a, V: Vector, O: Op<V>> Walker<'a, V, O> {
         let splits = chunks.div_ceil(split);
         let chunks_of = |splits: Range<usize>| splits.start * split..chunks.min(splits.end * split);
 
-        let mut partials: Vec<_> = (0..splits).map(|_| OnceLock::new()).collect();
-        threads::share(threads, splits, &|splits| {
-            for split in splits {
-                partials[split]
-                    .get_or_init(|| self.fold(groups.clone(), chunks_of(split..split + 1)));
-            }
+        let mut partials = threads::map(threads, splits, &|split| {
+            self.fold(groups.clone(), chunks_of(split..split + 1))
         });
-        let partials = partials.iter_mut().filter_map(OnceLock::take);
-        let mut partials: Vec<_> = partials.collect();
         let states = self.tree(&groups, 0..splits, 1, &mut |split| {
             std::mem::take(&mut partials[split.start])
         });

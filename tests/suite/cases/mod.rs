@@ -3,6 +3,7 @@
 mod basic;
 mod extremes;
 mod gradients;
+mod interleaved;
 mod layouts;
 mod masks;
 mod option_sets;

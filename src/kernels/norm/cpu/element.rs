@@ -87,6 +87,28 @@ impl Options {
         tile.load_broadcast((BIAS, 0), [0., 0.], buffer)
     }
 
+    #[inline(always)]
+    pub(super) fn activate<V: Vector>(&self, z: V) -> V {
+        match (self.silu, self.relu) {
+            (true, _) => z * sigmoids(z)[0],
+            (_, true) => z.max_nan(V::zero()),
+            _ => z,
+        }
+    }
+
+    /// The gradient of the activation's input `z`, from that of its result.
+    #[inline(always)]
+    pub(super) fn activation_gradient<V: Vector>(&self, g: V, z: V) -> V {
+        match (self.silu, self.relu) {
+            (true, _) => {
+                let [rising, falling] = sigmoids(z);
+                g * (z * rising).mul_add(falling, rising)
+            }
+            (_, true) => V::zero().if_lt(z, g, V::zero()),
+            _ => g,
+        }
+    }
+
     /// Turns the gradients of the output into those of the activation's input.
     #[inline(always)]
     pub(super) fn through_activation<V: Vector>(
@@ -103,12 +125,7 @@ impl Options {
         for (strip, g) in tile.strips(g) {
             for (i, (g, &x)) in g.iter_mut().zip(&normalized[strip * len..]).enumerate() {
                 let z = x.mul_add(weights.at(strip, i), biases.at(strip, i));
-                if self.silu {
-                    let [rising, falling] = sigmoids(z);
-                    *g = *g * (z * rising).mul_add(falling, rising);
-                } else {
-                    *g = V::zero().if_lt(z, *g, V::zero());
-                }
+                *g = self.activation_gradient(*g, z);
             }
         }
     }
@@ -171,18 +188,9 @@ pub fn store_norm<V: Vector>(
             *x = normalize(*x, statistics).mul_add(weights.at(strip, i), biases.at(strip, i));
         }
     }
-    store_activated(options, tile, x);
-}
-
-#[inline(always)]
-pub fn store_activated<V: Vector>(options: &Options, tile: &Tile, x: &mut [V]) {
-    if options.silu {
+    if options.is_activated() {
         for z in x.iter_mut() {
-            *z = *z * sigmoids(*z)[0];
-        }
-    } else if options.relu {
-        for z in x.iter_mut() {
-            *z = z.max_nan(V::zero());
+            *z = options.activate(*z);
         }
     }
     tile.store(OUT, x, &V::one());

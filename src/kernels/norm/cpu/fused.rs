@@ -4,7 +4,6 @@
 //! blocks by the layout alone, and each block sums the parameters' gradients for itself.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use super::dense;
 use super::element::{input_gradient, load_gradient};
@@ -64,21 +63,12 @@ pub fn run<V: Vector>(options: &Options, rows: &Rows, operands: &Operands) -> bo
     let groups_of =
         |block: usize| tiling.groups * block / blocks..tiling.groups * (block + 1) / blocks;
 
-    let partials: Vec<_> = (0..blocks).map(|_| OnceLock::new()).collect();
-    threads::share(threads::worth(tiling.cost()), blocks, &|blocks| {
-        for block in blocks {
-            partials[block].get_or_init(|| {
-                Block::<V>::new(options, tiling, parameters).run(groups_of(block), is_dense)
-            });
-        }
+    let partials = threads::map(threads::worth(tiling.cost()), blocks, &|block| {
+        Block::<V>::new(options, tiling, parameters).run(groups_of(block), is_dense)
     });
     for (nth, array) in outputs.into_iter().enumerate() {
         for at in 0..array.map_or(0, |_| parameters) {
-            let sum = partials
-                .iter()
-                .flat_map(OnceLock::get)
-                .map(|sums| sums[at][nth])
-                .sum();
+            let sum = partials.iter().map(|sums| sums[at][nth]).sum();
             array.inspect(|array| array.set_float(at, sum));
         }
     }

@@ -1,6 +1,6 @@
 //! The norm's forward pass, and its statistics alone.
 
-mod channels_last;
+mod columns;
 mod dense;
 mod element;
 mod fused;
@@ -21,7 +21,7 @@ impl CpuKernel for Options {
         if operands.has(GRAD_OUT) {
             return walk::<V, _>(gradient::Gradient::new(self, operands), rows, operands);
         }
-        if channels_last::run::<V>(self, rows, operands) {
+        if columns::run::<V>(self, rows, operands) {
             return;
         }
         let norm = Norm {
@@ -38,8 +38,7 @@ impl CpuKernel for Fused {
     fn run<V: Vector>(&self, rows: &Rows, operands: &Operands) {
         let options = &self.options;
         self.record(
-            channels_last::run::<V>(options, rows, operands)
-                || fused::run::<V>(options, rows, operands),
+            columns::run::<V>(options, rows, operands) || fused::run::<V>(options, rows, operands),
         );
     }
 }
