@@ -7,7 +7,7 @@ mod panels;
 mod rows;
 mod tiles;
 
-use candle_core::WithDType;
+use candle_core::{DType, WithDType};
 
 use super::memory::Operands;
 use super::simd::Vector;
@@ -18,6 +18,7 @@ use tiles::Tiled;
 
 pub use cursor::Cursor;
 pub use op::SumThenMap;
+pub use rows::each_line;
 pub use tiles::try_map;
 
 /// Sums each row and then maps its elements, in the traversal that suits the layout.
@@ -33,7 +34,7 @@ pub fn sum_then_map<V: Vector, O: SumThenMap<M, N>, F: Op<V>, const M: usize, co
     let Err(fallback) = try_rows(op, fallback, rows, operands) else {
         return;
     };
-    let Some(tiling) = dense_tiling::<V, O, M, N>(rows, operands, F::POLICY) else {
+    let Some(tiling) = tiling_of::<V, O, M, N>(rows, operands, F::POLICY) else {
         return walk(fallback, rows, operands);
     };
     let (width, whole_rows) = (rows.run.size, !op.skips_columns());
@@ -54,8 +55,8 @@ pub fn try_rows<V: Vector, O: SumThenMap<M, N>, F: Op<V>, const M: usize, const 
     operands: &Operands,
 ) -> Result<(), F> {
     if !op.skips_columns()
-        && (V::LANES..=KEPT_ROW).contains(&rows.run.size)
-        && let Some(tiling) = dense_tiling::<V, O, M, N>(rows, operands, TilePolicy::OneRow)
+        && (1..=KEPT_ROW).contains(&rows.run.size)
+        && let Some(tiling) = tiling_of::<V, O, M, N>(rows, operands, TilePolicy::OneRow)
     {
         let fallback = Walker::new(fallback, &tiling);
         rows::run::<V, M, N>(op, &tiling, &|row| fallback.run_group(row));
@@ -64,15 +65,32 @@ pub fn try_rows<V: Vector, O: SumThenMap<M, N>, F: Op<V>, const M: usize, const 
     Err(fallback)
 }
 
-fn dense_tiling<'a, V: Vector, O: SumThenMap<M, N>, const M: usize, const N: usize>(
+fn tiling_of<'a, V: Vector, O: SumThenMap<M, N>, const M: usize, const N: usize>(
     rows: &Rows,
     operands: &'a Operands,
     policy: TilePolicy,
 ) -> Option<Tiling<'a>> {
-    let slots = || O::INPUTS.into_iter().chain([O::OUTPUT]);
-    let same_dtype = slots().all(|slot| operands[slot].dtype == O::Element::DTYPE);
+    let slots = O::INPUTS.into_iter().chain([O::OUTPUT]);
+    dense_tiling::<V>(slots, O::Element::DTYPE, rows, operands, policy)
+}
+
+/// It is `None` unless these slots all have that dtype, and are dense in the direction of the lanes.
+pub fn dense_tiling<'a, V: Vector>(
+    slots: impl IntoIterator<Item = usize> + Clone,
+    dtype: DType,
+    rows: &Rows,
+    operands: &'a Operands,
+    policy: TilePolicy,
+) -> Option<Tiling<'a>> {
+    let same_dtype = slots
+        .clone()
+        .into_iter()
+        .all(|slot| operands[slot].dtype == dtype);
     // Overlapping vectors and refused rows read their inputs again after a store, so not in place.
     let eligible = same_dtype && rows.segments.is_empty() && !operands.in_place;
     let tiling = eligible.then(|| Tiling::new(rows, operands, V::LANES, policy))?;
-    slots().all(|slot| tiling.is_dense(slot)).then_some(tiling)
+    slots
+        .into_iter()
+        .all(|slot| tiling.is_dense(slot))
+        .then_some(tiling)
 }

@@ -3,6 +3,7 @@
 mod gradient;
 mod saved;
 mod scores;
+mod short;
 
 use std::ops::Range;
 
@@ -21,9 +22,10 @@ use scores::{RowResult, Scores};
 impl CpuKernel for Options {
     fn run<V: Vector>(&self, rows: &Rows, operands: &Operands) {
         let scores = Scores::new(*self, operands);
-        match operands.has(GRAD_OUT) {
-            true => saved::gradient::<V>(gradient::Gradient(scores), rows, operands),
-            false => walk::<V, _>(Softmax(scores), rows, operands),
+        if operands.has(GRAD_OUT) {
+            saved::gradient::<V>(gradient::Gradient(scores), rows, operands);
+        } else if let Err(op) = short::try_run::<V>(Softmax(scores), rows, operands) {
+            walk::<V, _>(op, rows, operands);
         }
     }
 }

@@ -14,10 +14,9 @@ use crate::kernels::softmax::{BIAS, DROP, KEEP, LENGTHS, Options, QUERY, SINKS, 
 
 pub struct Scores {
     pub options: Options,
-
     pub banded: bool,
     /// Whether the scores are anything but `x`.
-    shaped: bool,
+    pub shaped: bool,
 }
 
 /// How a row's exponentials become probabilities, and their logarithms.

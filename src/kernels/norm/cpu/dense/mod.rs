@@ -30,7 +30,8 @@ pub fn try_run<V: Vector, F: Op<V>>(
     rows: &Rows,
     operands: &Operands,
 ) -> Result<(), F> {
-    if !is_plain::<V>(options, operands) {
+    // The mean of a few values is often too large beside their spread.
+    if !is_plain::<V>(options, operands) || rows.run.size < V::LANES {
         return Err(fallback);
     }
     match operands[X].dtype {
