@@ -197,12 +197,13 @@ pub fn store_norm<V: Vector>(
 }
 
 /// Leaves `x̂` and the gradient of the activation's input in the first two buffers, with 0 in unused lanes.
+/// `upstream` is `GRAD_OUT`, or `OUT` if that gradient has been stored there.
 #[inline(always)]
 pub fn load_gradient<'b, V: Vector>(
     options: &Options,
     tile: &Tile,
     by_row: Statistics<V>,
-    has_x: bool,
+    (has_x, upstream): (bool, usize),
     [x, g, spare]: [&mut Buffer<V>; 3],
     weights: &'b mut Buffer<V>,
 ) -> Broadcast<'b, V> {
@@ -217,9 +218,11 @@ pub fn load_gradient<'b, V: Vector>(
             *x = normalize(*x, statistics);
         }
     }
-    tile.load(GRAD_OUT, g);
+    tile.load(upstream, g);
     let weights = options.weights(tile, weights);
-    options.through_activation(tile, (x, g), weights, spare);
+    if upstream == GRAD_OUT {
+        options.through_activation(tile, (x, g), weights, spare);
+    }
     tile.clear_unused(x);
     tile.clear_unused(g);
     weights

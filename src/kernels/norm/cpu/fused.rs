@@ -136,12 +136,25 @@ impl<'a, V: Vector> Block<'a, V> {
         }
         let statistics = enabled!(options.statistics(rows, state));
 
+        // SiLU's slope costs more than a store, so the output keeps the product if that rounds nothing.
+        let is_exact = rows.array(OUT).element_size * V::LANES == size_of::<V>();
+        let upstream = if options.silu && is_exact {
+            OUT
+        } else {
+            GRAD_OUT
+        };
         let mut sums = enabled!([V::zero(); 2]);
         tiling.each_chunk(group, |tile| {
             enabled!({
                 let [x, g, spare, more] = scratch;
-                let weights =
-                    load_gradient(options, tile, statistics, is_loaded, [x, g, more], spare);
+                let weights = load_gradient(
+                    options,
+                    tile,
+                    statistics,
+                    (is_loaded, GRAD_OUT),
+                    [x, g, more],
+                    spare,
+                );
                 sums = plus(sums, self.add(tile, (x, g), weights));
                 // With one chunk the sums are complete, and the buffers still hold all that is needed.
                 if tiling.chunks == 1 {
@@ -151,6 +164,8 @@ impl<'a, V: Vector> Block<'a, V> {
                         weights,
                         &options.gradient_terms(rows, statistics[1], sums),
                     );
+                }
+                if tiling.chunks == 1 || upstream == OUT {
                     tile.store(OUT, g, &V::one());
                 }
             })
@@ -159,8 +174,14 @@ impl<'a, V: Vector> Block<'a, V> {
             tiling.each_chunk(group, |tile| {
                 enabled!({
                     let [x, g, spare, more] = scratch;
-                    let weights =
-                        load_gradient(options, tile, statistics, false, [x, g, more], spare);
+                    let weights = load_gradient(
+                        options,
+                        tile,
+                        statistics,
+                        (false, upstream),
+                        [x, g, more],
+                        spare,
+                    );
                     input_gradient(
                         tile,
                         (x, g),
