@@ -80,7 +80,8 @@ impl Panel<'_> {
             self.load(X, &(lines.start..lines.start + 1), pivots);
             let sums = self.sum_block(
                 lines,
-                ([(X, input)], pivots.as_chunks().0),
+                [(X, input)],
+                pivots.as_chunks().0,
                 sums,
                 #[inline(always)]
                 |[pivot], [x]| [x - pivot, (x - pivot) * (x - pivot)],
@@ -122,7 +123,7 @@ impl Panel<'_> {
     ) -> Vec<[f64; 2]> {
         self.totals::<V>(&|lines, totals, [first, second, sums, _]| {
             let inputs = [(inputs[0], first), (inputs[1], second)];
-            let sums = self.sum_block(lines, (inputs, table), sums, terms);
+            let sums = self.sum_block(lines, inputs, table, sums, terms);
             enabled!(for (i, totals) in totals.iter_mut().enumerate() {
                 for (totals, sums) in totals.iter_mut().zip(&sums[i]) {
                     for (lane, total) in totals[..V::LANES].iter_mut().enumerate() {
@@ -196,7 +197,8 @@ impl Panel<'_> {
     fn sum_block<'b, V: Vector, const M: usize, const N: usize>(
         &self,
         lines: Range<usize>,
-        (mut inputs, table): ([(usize, &mut Buffer<V>); M], &[[V; N]]),
+        mut inputs: [(usize, &mut Buffer<V>); M],
+        table: &[[V; N]],
         sums: &'b mut Buffer<V>,
         terms: impl Fn([V; N], [V; M]) -> [V; 2] + Copy,
     ) -> &'b [[V; 2]] {

@@ -84,9 +84,9 @@ impl<T: WithDType, V: Vector, const M: usize> Cursor<T, V, M> {
     #[inline(always)]
     pub unsafe fn load(self, lanes: usize) -> [V; M] {
         let mut vectors = [V::zero(); M];
-        for (vector, input) in vectors.iter_mut().zip(&self.inputs) {
+        for (m, vector) in vectors.iter_mut().enumerate() {
             // SAFETY: the caller guarantees the bounds.
-            *vector = unsafe { V::load(input.address.cast::<T>(), lanes) };
+            *vector = unsafe { V::load(self.inputs[m].address.cast::<T>(), lanes) };
         }
         vectors
     }

@@ -24,8 +24,8 @@ impl CpuKernel for Options {
         let scores = Scores::new(*self, operands);
         if operands.has(GRAD_OUT) {
             saved::gradient::<V>(gradient::Gradient(scores), rows, operands);
-        } else if let Err(op) = short::try_run::<V>(Softmax(scores), rows, operands) {
-            walk::<V, _>(op, rows, operands);
+        } else if !short::try_run::<V>(&scores, rows, operands) {
+            walk::<V, _>(Softmax(scores), rows, operands);
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::cpu::walk::Tile;
 use crate::job::X;
 use crate::kernels::softmax::{BIAS, DROP, KEEP, LENGTHS, Options, QUERY, SINKS, SLOPES};
 
+#[derive(Clone)]
 pub struct Scores {
     pub options: Options,
     pub banded: bool,

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use candle_core::{DType, WithDType};
 use half::{bf16, f16};
 
-use super::Softmax;
+use super::{Scores, Softmax};
 use crate::cpu::dense::{Cursor, dense_tiling, each_line};
 use crate::cpu::math::exp2;
 use crate::cpu::memory::Operands;
@@ -22,31 +22,25 @@ use crate::kernels::softmax::SINKS;
 /// The most vectors in a row.
 const VECTORS: usize = 4;
 
-/// Computes the output. For any other job it gives `op` back.
-pub(super) fn try_run<V: Vector>(
-    op: Softmax,
-    rows: &Rows,
-    operands: &Operands,
-) -> Result<(), Softmax> {
-    let (scores, dtype) = (&op.0, operands[X].dtype);
+/// Computes the output. For any other job it does nothing, and returns false.
+pub fn try_run<V: Vector>(scores: &Scores, rows: &Rows, operands: &Operands) -> bool {
+    let dtype = operands[X].dtype;
     let is_plain = !scores.shaped && !scores.banded && !scores.options.log && !operands.has(SINKS);
     let is_short = !V::IS_F64 && (1..=VECTORS * V::LANES).contains(&rows.run.size);
     let tiling = || dense_tiling::<V>([X, OUT], dtype, rows, operands, TilePolicy::OneRow);
     let Some(tiling) = (is_plain && is_short).then(tiling).flatten() else {
-        return Err(op);
+        return false;
     };
-    let walker = Walker::<V, _>::new(op, &tiling);
+    let walker = Walker::<V, _>::new(Softmax(scores.clone()), &tiling);
     each_line(&tiling, &|tile, count| {
-        let (scores, refused) = (&walker.op.0, &|row| {
-            walker.run_group(tile.group.index + row)
-        });
+        let refused = &|row| walker.run_group(tile.group.index + row);
         match dtype {
             DType::F32 => enabled!(line::<f32, V>(tile, count, scores.rate(), refused)),
             DType::F16 => enabled!(line::<f16, V>(tile, count, scores.rate(), refused)),
             _ => enabled!(line::<bf16, V>(tile, count, scores.rate(), refused)),
         }
     });
-    Ok(())
+    true
 }
 
 /// Takes `count` rows from the tile's first on, which must belong to this thread. A row with a NaN
