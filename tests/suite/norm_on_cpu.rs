@@ -1,7 +1,7 @@
 //! The edges of the CPU's kernels for contiguous rows, and for the channels last.
 
 use anyhow::Result;
-use candle_core::DType::F32;
+use candle_core::DType::{BF16, F32};
 
 use crate::harness::{Backend, Draw};
 use crate::ops::NormCase;
@@ -13,6 +13,7 @@ on_backends!(
     [
         inputs_and_gradients_whose_products_overflow,
         inputs_and_gradients_whose_products_underflow,
+        silu_over_several_tiles,
         channels_that_fit_a_vector,
         channels_that_outgrow_a_tile,
     ]
@@ -35,16 +36,26 @@ fn inputs_and_gradients_whose_products_underflow(b: &Backend) -> Result<()> {
     check_scaled(b, 1e-15, 1e-31)
 }
 
-fn check_channels_last(b: &Backend, dims: &[usize]) -> Result<()> {
-    let case = NormCase::new(&mut Draw::new(b, 0), Group(2), dims, 2, F32);
+/// Between the passes, an f32 output keeps the gradient of SiLU's input, and a half does not.
+fn silu_over_several_tiles(b: &Backend) -> Result<()> {
+    [F32, BF16].into_iter().try_for_each(|dtype| {
+        let case = NormCase::new(&mut Draw::new(b, 0), Group(2), &[2, 6, 301], 1, dtype);
+        b.check(&case.silu())
+    })
+}
+
+fn check_channels_last(b: &Backend, dims: &[usize], groups: usize) -> Result<()> {
+    let case = NormCase::new(&mut Draw::new(b, 0), Group(groups), dims, 2, F32);
     b.check(&case)?;
     b.check(&case.silu())
 }
 
 fn channels_that_fit_a_vector(b: &Backend) -> Result<()> {
-    check_channels_last(b, &[3, 21, 6])
+    check_channels_last(b, &[3, 21, 6], 2)
 }
 
 fn channels_that_outgrow_a_tile(b: &Backend) -> Result<()> {
-    check_channels_last(b, &[2, 16, 8202])
+    // Long groups are walked, and short ones read as columns.
+    check_channels_last(b, &[2, 16, 8202], 2)?;
+    check_channels_last(b, &[2, 16, 8202], 1367)
 }

@@ -37,10 +37,12 @@ impl<'a> Matrices<'a> {
                     size: 1,
                     ..groups.clone()
                 };
+                // With fewer columns a tile is small, and the walk takes more lines at once.
                 let pays = rows.run.size >= LEAST_LINES && groups.size >= 2 * V::LANES;
                 (&rows.run, one_column, pays)
             }
             [lines] => {
+                // This sets up each column, and the walk each segment, which costs about twice as much.
                 let pays = rows.run.size <= GROUP_COLS.min(2 * lines.size.max(V::LANES));
                 (lines, rows.run.clone(), pays)
             }
