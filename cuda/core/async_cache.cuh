@@ -43,13 +43,17 @@ template <class T, int N> struct AsyncCache {
     Slot* first;
 
     // Each thread has `slots` of them, from `start` on.
-    static FUSED_INLINE AsyncCache at(uint4* start, int slots) {
-        return {reinterpret_cast<Slot*>(start) + (threadIdx.x & ~31) * slots + threadIdx.x % 32};
+    static FUSED_INLINE AsyncCache at(uint4* start, int slots, u32 thread = threadIdx.x) {
+        return {reinterpret_cast<Slot*>(start) + (thread & ~31) * slots + thread % 32};
     }
 
     FUSED_INLINE AsyncCache from(int slot) const { return {first + 32 * slot}; }
     FUSED_INLINE Pack<T, N> operator[](int slot) const { return Slot(first[32 * slot]).pack; }
     FUSED_INLINE void set(int slot, const Pack<T, N>& pack) const { first[32 * slot] = Slot{pack}; }
+
+    // A slot that has been used may hold a float instead.
+    FUSED_INLINE f32 word(int slot) const { return __uint_as_float(first[32 * slot].pack.words[0]); }
+    FUSED_INLINE void set_word(int slot, f32 value) const { first[32 * slot].pack.words[0] = __float_as_uint(value); }
 
     // The address must be aligned. A single half goes through registers.
     FUSED_INLINE void copy(int slot, u64 from) const {

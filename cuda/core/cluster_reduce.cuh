@@ -78,24 +78,4 @@ struct ClusterReduce {
     FUSED_INLINE u32 address() const { return __cvta_generic_to_shared(barrier); }
 };
 
-// Each block reads from the others, for states that are too many to send them all to every block.
-struct ClusterRead {
-    // What any block wrote to its shared memory before this, all can read after it.
-    static FUSED_INLINE void sync() {
-        FUSED_CLUSTER_ASM("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" :: : "memory");
-    }
-
-    // A block must not exit while another may still read its shared memory.
-    static FUSED_INLINE void leave() {
-        FUSED_CLUSTER_ASM("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" :: : "memory");
-    }
-
-    static FUSED_INLINE f64 read(u32 block, const f64& local) {
-        f64 value = 0;
-        FUSED_CLUSTER_ASM(
-            "ld.shared::cluster.f64 %0, [%1];" : "=d"(value) : "r"(remote_address(block, &local)) : "memory");
-        return value;
-    }
-};
-
 }  // namespace fused

@@ -5,9 +5,8 @@
 
 namespace fused {
 
-// Over each aligned run of `lanes` lanes, a power of two, starting with those `first` apart. All lanes of the warp must
-// call it.
-template <class T, int N> FUSED_INLINE void sum_over_lanes(T (&values)[N], int lanes, int first = 1) {
+// Over each aligned run of `lanes` lanes, a power of two. All lanes of the warp must call it.
+template <class T, int N> FUSED_INLINE void sum_over_lanes(T (&values)[N], int lanes) {
     const auto exchange = [&](int distance) {
         FUSED_UNROLL
         for (T& value : values) value += __shfl_xor_sync(~0u, value, distance);
@@ -15,10 +14,10 @@ template <class T, int N> FUSED_INLINE void sum_over_lanes(T (&values)[N], int l
     // The branches would take longer than the shuffles.
     if (lanes >= 32) {
         FUSED_UNROLL
-        for (int distance = first; distance < 32; distance *= 2) exchange(distance);
+        for (int distance = 1; distance < 32; distance *= 2) exchange(distance);
     } else {
         FUSED_UNROLL
-        for (int distance = first; distance < 16 && distance < lanes; distance *= 2) exchange(distance);
+        for (int distance = 1; distance < 16 && distance < lanes; distance *= 2) exchange(distance);
     }
 }
 

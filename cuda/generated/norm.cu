@@ -5,6 +5,9 @@
 using namespace fused;
 using namespace fused::norm;
 
+FUSED_WALK(norm_f32_short, 320, 5, 128, Norm<f32, Short<f32, 8>, WITH_NONE>)
+FUSED_WALK(norm_f16_short, 320, 5, 128, Norm<f16, Short<f16, 8>, WITH_NONE>)
+FUSED_WALK(norm_bf16_short, 320, 5, 128, Norm<bf16, Short<bf16, 8>, WITH_NONE>)
 FUSED_WALK(norm_f32_vectorized_all, 256, 5, 128, Norm<f32, Vectorized<f32, 8>, WITH_ALL>)
 FUSED_WALK(norm_f16_vectorized_all, 256, 5, 128, Norm<f16, Vectorized<f16, 4>, WITH_ALL>)
 FUSED_WALK(norm_bf16_vectorized_all, 256, 5, 128, Norm<bf16, Vectorized<bf16, 4>, WITH_ALL>)

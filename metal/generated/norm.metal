@@ -5,7 +5,7 @@ enum {
     PARAMETER = 7, STATISTICS = 8, RESIDUAL = 9, SUM = 10, STATISTICS_OUT = 11,
     GRAD_WEIGHT = 12, GRAD_BIAS = 13
 };
-enum { STATISTICS_VALUES = 3, COLUMN_PACK = 4, COLUMN_GROUPS = 64 };
+enum { STATISTICS_VALUES = 3, COLUMN_PACK = 4, COLUMN_GROUPS = 64, CLUSTER_BYTES = 5392, WITH_TWO_PASSES = 1 };
 struct alignas(8) Blocking {
     long col_strides[10];
     long loop_strides[10];

@@ -122,7 +122,7 @@ fn prepare(
 
     let large_clusters = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
     let processors = property(Property::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let (mut cluster, mut cluster_processors) = (1, processors);
+    let (mut cluster, mut cluster_processors) = (1, [processors; 5]);
     if SINCE_HOPPER && property(Property::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? != 0 {
         set(large_clusters, 1)?;
         let largest = LaunchShape {
@@ -137,18 +137,20 @@ fn prepare(
         })?;
         cluster = cluster.max(1);
 
-        let one_to_a_processor = LaunchShape {
-            grid: [1, cluster as u32, 1],
-            shared_bytes: for_a_block as u32,
-            ..largest
-        };
-        let mut attributes = [one_to_a_processor.cluster()];
-        let config = one_to_a_processor.config(std::ptr::null_mut(), &mut attributes);
-        // SAFETY: as above.
-        let clusters = query(&|answer| unsafe {
-            sys::cuOccupancyMaxActiveClusters(answer, function, &config)
-        })?;
-        cluster_processors = cluster * clusters.max(1);
+        for log2 in 1..=cluster.ilog2().min(4) {
+            let one_to_a_processor = LaunchShape {
+                grid: [1, 1 << log2, 1],
+                shared_bytes: for_a_block as u32,
+                ..largest
+            };
+            let mut attributes = [one_to_a_processor.cluster()];
+            let config = one_to_a_processor.config(std::ptr::null_mut(), &mut attributes);
+            // SAFETY: as above.
+            let clusters = query(&|answer| unsafe {
+                sys::cuOccupancyMaxActiveClusters(answer, function, &config)
+            })?;
+            cluster_processors[log2 as usize..].fill(clusters.max(1) << log2);
+        }
     }
     Ok(Limits {
         processors,

@@ -46,6 +46,8 @@ table! {
     // Short rows.
     /// A thread takes a row of up to this width alone, if a variant has room for it.
     tiny_cols: 32,
+    /// It loops over as many rows as it takes to have this much. With more, fewer loads are in flight.
+    tiny_bytes: 32,
     /// A row is short if this many threads hold it, in one fragment each.
     short_threads: 16,
     /// A wider row would take a whole warp, which pays only if it keeps this many lanes busy.
@@ -84,8 +86,8 @@ table! {
     // Rows that are cached between the fold and the store.
     /// The usual block. With several to a multiprocessor, one loads while another stores.
     cached_block: 128,
-    /// The same with options, whose larger states make a cluster pay later.
-    options_cached_block: 256,
+    /// Kernels with options have room for fewer threads, and share them among this many blocks.
+    options_blocks: 4,
     /// The block for a row that a cluster of those cannot cache, or when the GPU is nearly idle.
     max_block: 512,
 
@@ -97,7 +99,7 @@ table! {
     /// A thread takes this many fragments, to amortise the reduction.
     streaming_fragments: 2,
     /// The same for strided access, whose column reduce costs more.
-    strided_streaming_fragments: 16,
+    strided_streaming_fragments: 32,
     /// It takes fewer if fewer waves than this would be left, since the last wave is partly idle.
     min_waves: 2,
 
@@ -130,6 +132,10 @@ table! {
     held_bytes: 28_672,
     /// The most that a block of the largest cluster holds. With more, a second read is faster.
     max_held_bytes: 147_456,
+    /// A norm's shorter row, if it is not whole packs, spends more on its edges than the short walk does on staging.
+    edged_cols: 120,
+    /// The block of a cluster that holds a norm's row. While it waits, its multiprocessor runs others.
+    cluster_block: 256,
     /// Rows get more threads than they need, until each multiprocessor has this many.
     spread_threads: 128,
     /// The sets of columns that a block takes in turn, to write fewer partial gradients. The memory is faster with few.

@@ -24,7 +24,7 @@ pub fn limits(threads: usize) -> Limits {
         resident_threads: 1024,
         cache_bytes: 0,
         cluster: 1,
-        cluster_processors: 32,
+        cluster_processors: [32; 5],
         shared_bytes: 0,
     }
 }

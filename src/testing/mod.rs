@@ -70,7 +70,8 @@ impl Strategy {
         let one_block_of = |threads| Tuning {
             max_block: threads,
             cached_block: threads,
-            options_cached_block: threads,
+            options_blocks: usize::MAX,
+            cluster_block: threads,
             streaming_block: threads,
             options_streaming_block: threads,
             cluster: 1,
@@ -201,7 +202,7 @@ pub fn plan_edges(dtype: DType, rows: usize) -> Vec<usize> {
         resident_threads: 768,
         cache_bytes: 264,
         cluster: 16,
-        cluster_processors: 112,
+        cluster_processors: [132, 132, 128, 120, 112],
         shared_bytes: 227 << 10,
     };
     let form = |cols| {

@@ -24,6 +24,7 @@ on_every_backend!(
     parameter_gradients_over_a_million_rows,
     every_width,
     the_shapes_of_models,
+    rows_that_no_cluster_holds,
     parameters_that_broadcast,
     fixed_statistics_keep_a_nan_to_itself,
     an_empty_input_has_gradients_of_zero,
@@ -32,9 +33,10 @@ on_every_backend!(
 );
 
 /// One shape for each of the ways in which a GPU lays its threads over a norm.
-const LAYOUTS: [(NormKind, &[usize], usize); 8] = [
+const LAYOUTS: [(NormKind, &[usize], usize); 9] = [
     (Layer, &[37, 200], 1),
     (Rms, &[5, 1001], 1),
+    (Layer, &[3, 2501], 1),
     (Layer, &[2, 70, 36], 1),
     (Group(4), &[3, 12, 10, 8], 1),
     (Group(4), &[3, 50, 40], 2),
@@ -189,6 +191,21 @@ fn the_shapes_of_models(b: &Backend) -> Result<()> {
         let case = NormCase::new(draw, kind, dims, dim, [F32, BF16, F16][index % 3]);
         b.planned()
             .check(&if index % 2 == 0 { case } else { case.silu() })
+    })
+}
+
+/// Their gradient takes two passes. A large mean in one split alone gives the splits different pivots.
+fn rows_that_no_cluster_holds(b: &Backend) -> Result<()> {
+    let shapes = [
+        (Layer, [b.size(11, 2), 140_001], F32),
+        (Rms, [2, b.size(300_000, 262_152)], BF16),
+    ];
+    b.each_of(shapes.len(), &|index| {
+        let ((kind, dims, dtype), draw) = (shapes[index], &mut Draw::new(b, index as u64));
+        let mut case = NormCase::new(draw, kind, &dims, 1, dtype);
+        let start = &mut case.xs.array.values[..20_000];
+        start.iter_mut().for_each(|x| *x = 64.0 + x.round());
+        b.planned().check(&case)
     })
 }
 

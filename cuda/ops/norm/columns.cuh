@@ -6,8 +6,7 @@
 #pragma once
 
 #include "../../core/async_cache.cuh"
-#include "../../core/group_sum.cuh"
-#include "sums.cuh"
+#include "cluster_results.cuh"
 
 namespace fused::norm {
 
@@ -22,8 +21,6 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
     struct Shared {
         Shift shifts[COLUMN_GROUPS];
         RowResult results[COLUMN_GROUPS];
-        // Two buffers in turn, since other blocks of the cluster may still be reading the last.
-        RowSums<Gradient> sums[2][COLUMN_GROUPS];
     };
 
     const Args& params;
@@ -39,20 +36,25 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
     const int block_len = down * blocking.steps;
     const i64 first_index = i64(block.split) * block_len;
     const int len = min(blocking.len - first_index, i64(block_len));
-    // Dynamic shared memory has each thread's sums, then any parameters with their sums, and then the cache.
+    // Dynamic shared memory has each thread's sums, any parameters and their sums, any messages, and the cache.
     f32* const by_thread = reinterpret_cast<f32*>(shared_memory);
     Affine<f32>* const by_index = reinterpret_cast<Affine<f32>*>(by_thread + blockDim.x * N * Sums::COUNT);
-    const AsyncCache<T, N> cache = AsyncCache<T, N>::at(shared_memory + geometry.shared_offset, INPUTS* blocking.steps);
-    int buffer = 0;
+    const AsyncCache<T, N> cache = cache_of(threadIdx.x);
+    ClusterResults<Gradient> cluster{shared_memory + geometry.shared_offset};
 
     // The matrix, the block's columns in it, and this thread's iterations and groups.
     u32 matrix;
     i64 first_col;
     int cols, steps, groups[N];
     bool has_group;
+    Pack<T, 1> first_element = {};
     Affine<f32> affines[N];
 
     FUSED_INLINE explicit Columns(const Args& params) : params(params) {}
+
+    FUSED_INLINE AsyncCache<T, N> cache_of(u32 thread) const {
+        return AsyncCache<T, N>::at(shared_memory + geometry.shared_offset, INPUTS * blocking.steps, thread);
+    }
 
     FUSED_INLINE Shared& shared() const {
         __shared__ Shared memory;
@@ -179,26 +181,22 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         return sums;
     }
 
-    FUSED_INLINE void sum_over_cluster(RowSums<Gradient>& sums) {
-        auto& published = shared().sums[buffer ^= 1][threadIdx.x % COLUMN_GROUPS];
-        if (has_group) published = sums;
-        ClusterRead::sync();
-        sums = {};
-        _Pragma("unroll 4")
-        for (u32 other = 0; has_group && other < gridDim.y; ++other) {
-            FUSED_UNROLL
-            for (int n = 0; n < Sums::COUNT; ++n) sums.at[n] += ClusterRead::read(other, published.at[n]);
+    // Each thread has left its sums for an index's parameters in the cache, over the values that it has used. This adds
+    // them up across the block. Lanes start at different threads, which avoids bank conflicts.
+    FUSED_INLINE void add_index_sums() const {
+        const u32 busy = u32(cols) / N, start = threadIdx.x % busy;
+        __syncthreads();
+        FUSED_ROLLED
+        for (u32 index = threadIdx.x; index < len; index += blockDim.x) {
+            const u32 step = index / down, first = (index - step * down) * across;
+            Affine<f32> sum = {};
+            _Pragma("unroll 4")
+            for (u32 nth = start; nth < start + busy; ++nth) {
+                const auto other = cache_of(first + min(nth, nth - busy)).from(INPUTS * step);
+                sum.weight += other.word(0), sum.bias += other.word(1);
+            }
+            by_index[block_len + index].weight += sum.weight, by_index[block_len + index].bias += sum.bias;
         }
-    }
-
-    // Sums one index of the loop over the threads across it. Only one thread ever adds to each total.
-    FUSED_INLINE void add_to_index(int step, Affine<f32> own) const {
-        // Even threads go on with the weight's sum and odd ones with the bias's, which halves the shuffles.
-        const bool odd = threadIdx.x % 2;
-        f32 sum[1] = {(odd ? own.bias : own.weight) + __shfl_xor_sync(~0u, odd ? own.weight : own.bias, 1)};
-        sum_over_lanes(sum, across, 2);
-        f32* const totals = &by_index[block_len + step * down + depth].weight;
-        if (own_col < 2 * N && depth < down && step * down + depth < len) totals[odd] += sum[0];
     }
 
     FUSED_INLINE void store() const {
@@ -209,29 +207,30 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
             if (!BY_INDEX) results[i].gradient.inverse *= affines[i].weight;
         }
         Affine<f32> sums[N] = {};
-        const bool by_shuffles = Gradient && BY_INDEX && params.has(PARAMETER);
         with_activation(options, [&](auto activation) {
             u64 to = address(OUT);
             _Pragma("unroll 2")
-            for (int step = 0; step < (by_shuffles ? blocking.steps : steps); ++step, to = add_bytes(to, stride(OUT))) {
+            for (int step = 0; step < steps; ++step, to = add_bytes(to, stride(OUT))) {
                 if (BY_INDEX) sums[0] = {};
-                if (!(Gradient && BY_INDEX) || step < steps) {
-                    f32 out[N];
-                    for_each_in(step, [&](int i, f32 x, f32 grad_out, Affine<f32> affine) {
-                        const f32 normalized = results[i].statistics.normalize(x);
-                        if constexpr (Gradient) {
-                            const f32 g = activation.gradient(grad_out, affine(normalized));
-                            sums[BY_INDEX ? 0 : i].accumulate(g, normalized);
-                            out[i] = results[i].gradient(BY_INDEX ? g * affine.weight : g, normalized);
-                        } else {
-                            out[i] = activation(affine(normalized));
-                        }
-                    });
-                    store_pack<false>(to, Pack<T, N>::of([&](int i) { return out[i]; }));
+                f32 out[N];
+                for_each_in(step, [&](int i, f32 x, f32 grad_out, Affine<f32> affine) {
+                    const f32 normalized = results[i].statistics.normalize(x);
+                    if constexpr (Gradient) {
+                        const f32 g = activation.gradient(grad_out, affine(normalized));
+                        sums[BY_INDEX ? 0 : i].accumulate(g, normalized);
+                        out[i] = results[i].gradient(BY_INDEX ? g * affine.weight : g, normalized);
+                    } else {
+                        out[i] = activation(affine(normalized));
+                    }
+                });
+                store_pack<false>(to, Pack<T, N>::of([&](int i) { return out[i]; }));
+                if (Gradient && BY_INDEX) {
+                    cache.set_word(INPUTS * step, sums[0].weight);
+                    cache.set_word(INPUTS * step + 1, sums[0].bias);
                 }
-                if (by_shuffles) add_to_index(step, sums[0]);
             }
         });
+        if (Gradient && BY_INDEX && params.has(PARAMETER)) add_index_sums();
         if (Gradient && !BY_INDEX && params.has(PARAMETER)) {
             f32 totals[2];
             column_sums(totals, blocking.by_group ? blocking.group_cols : 1,
@@ -256,6 +255,8 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         commit_copies();
 
         has_group = threadIdx.x * blocking.group_cols < cols;
+        if (has_group)
+            load_pack(first_element, u64(data<T>(params[X]) + offset(X, 0, threadIdx.x * blocking.group_cols)));
         const int col = is_busy ? own_col : 0;
         FUSED_UNROLL
         for (int i = 0; i < N; ++i) groups[i] = BY_INDEX ? col + i : (col + i) * blocking.group_reciprocal >> 24;
@@ -271,10 +272,9 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         const Phases& phases = geometry.phases;
         const int group = threadIdx.x;
         const auto row = [&] { return u64(matrix * geometry.cols + first_col) / blocking.group_cols + group; };
-        f32 first = 0;
+        const f32 first = first_element[0];
         RowSums<Gradient> sums = {};
         if (has_group) {
-            first = data<T>(params[X])[offset(X, 0, group * blocking.group_cols)];
             if (phases.gather) sums = gathered_sums<Gradient>(params, row());
             if (phases.gather) shared().results[group] = RowResult::of(sums, first, options);
             if (params.has(MEAN))
@@ -286,14 +286,14 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
 
         FUSED_ROLLED
         for (bool is_second = phases.gather; phases.fold; is_second = true) {
-            if (Gradient && is_second) sums = row_sums(fold_activation(), sums, block.split);
+            if (Gradient && is_second) sums = row_sums(fold_activation(), sums, phases.gather && block.split > 0);
             else sums = fold(first);
             if (phases.save) {
                 if (has_group) saved_sums<Gradient>(params, block.split, row()) = sums;
                 return;
             }
-            if (phases.cluster) sum_over_cluster(sums);
-            if (has_group) shared().results[group] = RowResult::of(sums, first, options);
+            if (phases.cluster) cluster(shared().results, u32(cols) / blocking.group_cols, sums, first, options);
+            else if (has_group) shared().results[group] = RowResult::of(sums, first, options);
             wait_for_copies();
             __syncthreads();
             if (!Gradient || is_second || !is_activated(options)) break;
@@ -303,6 +303,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
 
     FUSED_INLINE void run() {
         const bool sums_by_index = Gradient && BY_INDEX && params.has(PARAMETER) && !geometry.phases.save;
+        if (geometry.phases.cluster) cluster.init();
         wait_for_inputs();
         if (block.split >= blocking.splits) return;
         FUSED_ROLLED
@@ -321,7 +322,6 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         }
         for (int index = threadIdx.x; sums_by_index && index < len; index += blockDim.x)
             save_parameter_sums(params, block.x, first_index + index, by_index[block_len + index]);
-        if (geometry.phases.cluster) ClusterRead::leave();
     }
 };
 

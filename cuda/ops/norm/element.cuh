@@ -108,20 +108,24 @@ FUSED_INLINE f32 weight_term(const Params<f32>& params) {
 template <class Acc> struct alignas(2 * sizeof(Acc)) Affine {
     Acc weight, bias;
 
-    // Several at once, each from `offset(slot, i)`.
+    // Several at once, each from `offset(slot, i)`. All loads are issued before any is converted, so that they overlap.
     template <int N, class F> static FUSED_INLINE void read(const Params<Acc>& params, Affine (&to)[N], F offset) {
-        const auto each = [&](int slot, auto use) {
-            if (!params.has(slot)) return;
-            with_float(params[slot].dtype, [&](auto tag) {
-                const auto* const from = data<FUSED_TYPE(tag)>(params[slot]);
+        u32 weights[N] = {}, biases[N] = {};
+        const auto load = [&](int slot, u32 (&bits)[N]) {
+            const auto load_as = [&](auto* from) {
                 FUSED_UNROLL
-                for (int i = 0; i < N; ++i) use(to[i], Acc(from[offset(slot, i)]));
-            });
+                for (int i = 0; i < N; ++i) bits[i] = from[offset(slot, i)];
+            };
+            if (params[slot].dtype == DType::F32) load_as(data<u32>(params[slot]));
+            else if (params.has(slot)) load_as(data<unsigned short>(params[slot]));
         };
+        const auto value = [&](int slot, u32 bits) {
+            const u32 dtype = params[slot].dtype;
+            return dtype == DType::F16 ? Pack<f16, 1>{{bits}}[0] : __uint_as_float(bits << (dtype == DType::BF16) * 16);
+        };
+        load(WEIGHT, weights), load(BIAS, biases);
         FUSED_UNROLL
-        for (Affine& own : to) own = {1, 0};
-        each(WEIGHT, [&](Affine& own, Acc value) { own.weight = value + params.options.weight_offset; });
-        each(BIAS, [](Affine& own, Acc value) { own.bias = value; });
+        for (int i = 0; i < N; ++i) to[i] = {value(WEIGHT, weights[i]) + weight_term(params), value(BIAS, biases[i])};
     }
 
     static FUSED_INLINE Affine at(const Params<Acc>& params, i64 weight, i64 bias) {

@@ -20,20 +20,22 @@ template <class T, class Map> FUSED_INLINE void pad_with_pivot(Fragment<T, Map>&
     }
 }
 
-template <class T, class Map_, bool Stores> struct NormOp : OpDefaults {
+template <class T, class Map_, OptionSet With, bool Stores> struct NormOp : OpDefaults {
     static constexpr int N = Map_::N;
     static constexpr bool STORES = Stores, SEGMENTS = N == 1;
+    // Its options are a residual, an output of another dtype, and fixed statistics.
+    static constexpr bool ALL_OPTIONS = With == WITH_ALL || !Stores;
 
     using Acc = Accumulator<T>;
     using Args = Params<Acc>;
     using Map = Map_;
     // A sum in f32 may not fit the input's dtype.
-    using Inputs = Fragment<Acc, Map>;
+    using Inputs = Fragment<std::conditional_t<ALL_OPTIONS, Acc, T>, Map>;
     using State = Welford<Acc>;
     using Result = Statistics<Acc>;
 
     const Args& params;
-    Output<T, Map, true> output;
+    Output<T, Map, ALL_OPTIONS> output;
     Range active;
     u64 index;
     i64 x_start, residual_start, weight_start, bias_start;
@@ -48,7 +50,7 @@ template <class T, class Map_, bool Stores> struct NormOp : OpDefaults {
           weight_start(row.start<N, WEIGHT>(params)),
           bias_start(row.start<N, BIAS>(params)) {}
 
-    FUSED_INLINE bool adds() const { return Stores && params.has(RESIDUAL); }
+    FUSED_INLINE bool adds() const { return ALL_OPTIONS && Stores && params.has(RESIDUAL); }
 
     FUSED_INLINE void prefetch(Range range, int rank) const { row_view<T>(params[X], x_start).prefetch(range, rank); }
 
@@ -61,8 +63,10 @@ template <class T, class Map_, bool Stores> struct NormOp : OpDefaults {
                 sum.set_all([&](int u, int i) { return x(u, i) + sum(u, i); });
                 inputs.set_all(sum);
             });
-        } else {
+        } else if constexpr (ALL_OPTIONS) {
             inputs.set_all(x);
+        } else {
+            inputs = x;
         }
         pad_with_pivot(inputs, map);
         return inputs;
@@ -72,7 +76,7 @@ template <class T, class Map_, bool Stores> struct NormOp : OpDefaults {
     FUSED_INLINE State merge(State a, State b) const { return State::merge(a, b); }
 
     FUSED_INLINE Result finalize(State state) const {
-        if (!params.has(MEAN)) return Result::of(state, params.options);
+        if (!ALL_OPTIONS || !params.has(MEAN)) return Result::of(state, params.options);
         const Geometry& geometry = params.geometry;
         const Coord coord(geometry, index * geometry.segments);
         return Result::fixed(params, coord.offset(geometry, MEAN), coord.offset(geometry, VARIANCE));
@@ -127,7 +131,7 @@ template <class T, class Map_, bool Stores> struct NormOp : OpDefaults {
     }
 };
 
-template <class T, class Map, OptionSet> using Norm = NormOp<T, Map, true>;
-template <class T, class Map, OptionSet> using NormStatistics = NormOp<T, Map, false>;
+template <class T, class Map, OptionSet With> using Norm = NormOp<T, Map, With, true>;
+template <class T, class Map, OptionSet With> using NormStatistics = NormOp<T, Map, With, false>;
 
 }  // namespace fused::norm

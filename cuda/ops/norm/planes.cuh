@@ -33,8 +33,10 @@ template <class T, class Map, bool Gradient> struct Planes {
 
     // The chunk's first element in x, the upstream gradient and the output.
     u64 x_start, grad_start, out_start;
-    // The chunk is a head, whole packs and a tail. Only the packs are cached, and this thread has `steps` of them.
+    // The chunk is a head, whole packs and a tail. This thread has `steps` of the packs in the cache, and its first
+    // single element in registers.
     int head, body, edges, steps;
+    Pack<T, 1> edge_x = {}, edge_grad = {};
     Affine<f32> affine;
 
     FUSED_INLINE explicit Planes(const Args& params) : params(params) {}
@@ -61,6 +63,13 @@ template <class T, class Map, bool Gradient> struct Planes {
 
     FUSED_INLINE u32 pack_bytes(int step) const { return (head + (step * chunk_threads + lane) * N) * sizeof(T); }
 
+    FUSED_INLINE u32 edge_bytes(int nth) const { return (nth < head ? nth : nth + body) * sizeof(T); }
+
+    FUSED_INLINE void load_edge(int nth, Pack<T, 1>& x, Pack<T, 1>& grad_out) const {
+        load_pack(x, x_start + edge_bytes(nth));
+        if (Gradient) load_pack(grad_out, grad_start + edge_bytes(nth));
+    }
+
     FUSED_INLINE void start_loading(int input, u64 start) const {
         _Pragma("unroll 4")
         for (int step = 0; step < steps; ++step) cache.copy(INPUTS * step + input, start + pack_bytes(step));
@@ -71,13 +80,11 @@ template <class T, class Map, bool Gradient> struct Planes {
         _Pragma("unroll 2")
         for (int step = 0; step < steps; ++step)
             visit(cache[INPUTS * step], cache[INPUTS * step + Gradient], pack_bytes(step));
+        Pack<T, 1> x = edge_x, grad_out = edge_grad;
         FUSED_ROLLED
         for (int nth = lane; nth < edges; nth += chunk_threads) {
-            const u32 bytes = (nth < head ? nth : nth + body) * sizeof(T);
-            Pack<T, 1> x, grad_out = {};
-            load_pack(x, x_start + bytes);
-            if (Gradient) load_pack(grad_out, grad_start + bytes);
-            visit(x, grad_out, bytes);
+            if (nth != lane) load_edge(nth, x, grad_out);
+            visit(x, grad_out, edge_bytes(nth));
         }
     }
 
@@ -174,8 +181,11 @@ template <class T, class Map, bool Gradient> struct Planes {
         commit_copies();
         if (Gradient && reads_grad_out(params)) start_loading(1, grad_start);
         commit_copies();
+        Pack<T, 1> first_element;
+        load_pack(first_element, u64(data<T>(params[X]) + coord.offset(geometry, X)));
+        if (lane < edges) load_edge(lane, edge_x, edge_grad);
         affine = Affine<f32>::at(params, offset(WEIGHT), offset(BIAS));
-        const f32 first = data<T>(params[X])[coord.offset(geometry, X)];
+        const f32 first = first_element[0];
         RowSums<Gradient> sums = {};
         RowResult result;
         if (phases.gather) sums = gathered_sums<Gradient>(params, has_row ? row : 0);
@@ -185,7 +195,7 @@ template <class T, class Map, bool Gradient> struct Planes {
 
         FUSED_ROLLED
         for (bool is_second = phases.gather; phases.fold; is_second = true) {
-            if (Gradient && is_second) sums = row_sums(fold_activation(result.statistics), sums, block.split);
+            if (Gradient && is_second) sums = row_sums(fold_activation(result.statistics), sums, block.split > 0);
             else sums = fold(first);
             if (phases.save) {
                 if (has_row && group.rank == 0) saved_sums<Gradient>(params, block.split, row) = sums;

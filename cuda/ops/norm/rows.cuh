@@ -125,12 +125,14 @@ template <class T, class Map, OptionSet With> struct NormRows {
             activate(options, z);
             store_pack<false>(address, x.of([&](int i) { return z[i]; }));
         };
-        Pack<Parameter, N> weights[1] = {}, biases[1] = {};
+        // The parameters of several packs are loaded at once, since those of a wide row come from L2.
+        constexpr int BATCH = 2 * sizeof(T) / sizeof(Parameter);
+        Pack<Parameter, N> weights[BATCH] = {}, biases[BATCH] = {};
         FUSED_UNROLL
         for (int u = 0; u < U && has_pack(u); ++u) {
-            if (params.has(WEIGHT)) load(weights, weight_start, u);
-            if (params.has(BIAS)) load(biases, bias_start, u);
-            store_one(address<T>(to, u), opaque(packs[u]), weights[0], biases[0]);
+            if (u % BATCH == 0 && params.has(WEIGHT)) load(weights, weight_start, u);
+            if (u % BATCH == 0 && params.has(BIAS)) load(biases, bias_start, u);
+            store_one(address<T>(to, u), opaque(packs[u]), weights[u % BATCH], biases[u % BATCH]);
         }
         for_each_edge([&](int e, int col) {
             Pack<Parameter, 1> weight = {}, bias = {};

@@ -2,6 +2,8 @@
 //
 // A group of threads takes many rows in turn, and each thread always has the same columns. So it keeps the sums for
 // their parameters' gradients in registers. The next rows are on their way to shared memory meanwhile.
+//
+// A row that no cluster holds takes two launches. The first saves the sums of each block's split of it.
 #pragma once
 
 #include "../../core/async_cache.cuh"
@@ -14,7 +16,7 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
     using Args = Params<f32>;
     static constexpr int BLOCKS = 1, N = Map::N, U = Map::U;
     // Its options are an activation, and an upstream gradient of another dtype.
-    static constexpr bool ALL_OPTIONS = With == WITH_ALL;
+    static constexpr bool ALL_OPTIONS = With == WITH_ALL, TWO_PASSES = With == WITH_TWO_PASSES;
     using Grad = std::conditional_t<ALL_OPTIONS, f32, T>;
     using Sums = SumsOf<f32, true>;
 
@@ -85,12 +87,14 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
         return Pack<f32, N>::template bit_cast<Pack<f32, N>>(fours);
     }
 
-    // Whether that holds for all of the thread's rows.
-    FUSED_INLINE bool has_vector_loads(int slot, i64 start, int rows) const {
+    // The thread's rows that have them. Only its first and its last can lack them, at a tensor's ends.
+    FUSED_INLINE Range rows_with_vector_loads(int slot, i64 start, int rows) const {
         const auto at = [&](int nth) {
             return row_view<T>(params[slot], start + nth * stride(slot)).has_vector_loads(map);
         };
-        return (rows == 1 || stride(slot) % N == 0) && at(0) && (!map.is_clipped(0) || at(rows - 1));
+        const Range range = {!at(0), rows - !at(rows - 1)};
+        const bool between = range.end - range.begin <= 1 || stride(slot) % N == 0;
+        return between && at(range.begin) && at(range.end - 1) ? range : Range{};
     }
 
     FUSED_INLINE void start_loading(const Stage& to, i64 x_start, i64 grad_start, bool vectors) const {
@@ -113,8 +117,8 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
         });
     }
 
-    // The means over the whole row.
-    FUSED_INLINE Sums fold(const Stage& row, Shift shift) {
+    // The sums over the block or its cluster, times `share`.
+    FUSED_INLINE Sums fold(const Stage& row, Shift shift, f32 share) {
         Sums sums = {};
         map.for_each_pack([&](int u) {
             const auto x = row.x[u];
@@ -131,23 +135,45 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
             for (int i = 0; i < N; ++i) sums.add(d[i]), sums.add_gradient(g[i], d[i]);
         });
         group(sums.at);
-        if (geometry.phases.cluster) cluster(sums.at);
+        if (!TWO_PASSES && geometry.phases.cluster) cluster(sums.at);
         FUSED_UNROLL
-        for (f32& sum : sums.at) sum *= blocking.share;
+        for (f32& sum : sums.at) sum *= share;
         return sums;
     }
 
     // Threads that have run out of rows still take part in the shuffles of their warp.
     FUSED_INLINE void take_row(const Stage& row, i64 out_start, bool exists) {
         Sums means;
-        const RowScale scale = RowScale::fit(options, exists, [&](Shift shift) { return means = fold(row, shift); });
+        const auto means_around = [&](Shift shift) { return means = fold(row, shift, blocking.share); };
+        const RowScale scale = RowScale::fit(options, exists, means_around);
         if constexpr (ALL_OPTIONS) {
-            if (is_activated(options)) apply_slope(row, scale), means = fold(row, scale.shift);
+            if (is_activated(options)) apply_slope(row, scale), means_around(scale.shift);
         }
         if (!exists) return;
         const f32 mean_dot = fma(-scale.mean, means.at[2], means.at[3]) * scale.inverse;
         const Statistics<f32> statistics = {0, 4 * scale.shift.scale * scale.inverse, 0};
-        const auto gradient = InputGradient<f32>::of(statistics, means.at[2], mean_dot, options.rms);
+        store(row, out_start, scale, InputGradient<f32>::of(statistics, means.at[2], mean_dot, options.rms));
+    }
+
+    // One of the two passes over the `nth` row of the line. The block is one group.
+    FUSED_INLINE void take_split(const Stage& row, i64 out_start, i64 nth) {
+        const f32 first = data<T>(params[X])[line_offset(X) + nth * blocking.loop_strides[X]];
+        const u64 index = line * blocking.len + nth;
+        if (geometry.phases.gather) {
+            const RowResult result = RowResult::of(gathered_sums<true>(params, index), first, options);
+            return store(row, out_start, result.statistics, result.gradient);
+        }
+        const f32 count = range().end - range().begin;
+        Sums sums;
+        const RowScale scale = RowScale::fit(options, true, [&](Shift shift) {
+            sums = fold(row, shift, 1);
+            return Sums{sums.at[0] / max(count, 1.f), sums.at[1] / max(count, 1.f)};
+        });
+        if (threadIdx.x == 0) saved_sums<true>(params, blockIdx.y, index) = row_sums(sums, count, scale.shift, first);
+    }
+
+    template <class Scale>
+    FUSED_INLINE void store(const Stage& row, i64 out_start, const Scale& scale, const InputGradient<f32>& gradient) {
         row_view<T>(params[OUT], out_start).store_packs(map, [&](int u) {
             const auto x = row.x[u];
             const auto grad_out = row.grad_out[u];
@@ -195,14 +221,16 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
         i64 x_start = offset(X) + origin, grad_start = offset(GRAD_OUT) + origin;
         const int steps = blocking.steps, stages = blocking.stages;
         const int rows = steps - (first_row + i64(steps - 1) * row_stride >= blocking.len);
-        const bool vectors =
-            has_vector_loads(X, x_start, rows) && (ALL_OPTIONS || has_vector_loads(GRAD_OUT, grad_start, rows));
+        const Range of_x = rows_with_vector_loads(X, x_start, rows),
+                    of_grad = ALL_OPTIONS ? of_x : rows_with_vector_loads(GRAD_OUT, grad_start, rows),
+                    vectors = {max(of_x.begin, of_grad.begin), min(of_x.end, of_grad.end)};
 
         wait_for_inputs();
         int filling = 0;
         FUSED_ROLLED
         for (int step = 1 - stages; step < steps; ++step) {
-            if (step + stages <= rows) start_loading(stage(filling), x_start, grad_start, vectors);
+            if (const int next = step + stages - 1; next < rows)
+                start_loading(stage(filling), x_start, grad_start, next >= vectors.begin && next < vectors.end);
             commit_copies();
             x_start += stride(X), grad_start += stride(GRAD_OUT);
             filling = filling + 1 < stages ? filling + 1 : 0;
@@ -211,10 +239,11 @@ template <class T, class Map, OptionSet With> struct NormRowsGradient {
             if (stages > 2) wait_for_copies<2>();
             else if (stages > 1) wait_for_copies<1>();
             else wait_for_copies();
-            take_row(stage(filling), out_start, step < rows);
+            if constexpr (!TWO_PASSES) take_row(stage(filling), out_start, step < rows);
+            else if (step < rows) take_split(stage(filling), out_start, first_row + i64(step) * row_stride);
             out_start += stride(OUT);
         }
-        if (params.has(PARAMETER)) save_parameter_sums();
+        if (params.has(PARAMETER) && !geometry.phases.save) save_parameter_sums();
     }
 };
 

@@ -86,11 +86,11 @@ FUSED_INLINE RowSums<Gradient> row_sums(const SumsOf<f32, Gradient>& own, f32 co
     return sums;
 }
 
-// An activation's slope depends on the statistics, so its sums come from a second fold. The first block carries the
-// totals of the first fold through that.
+// An activation's slope depends on the statistics, so its sums come from a second fold. The sums of the first are
+// carried through that, unless another block has the same ones.
 template <bool Gradient>
-FUSED_INLINE RowSums<Gradient> row_sums(const SumsOf<f32, Gradient>& own, RowSums<Gradient> totals, u32 split) {
-    if (split > 0) totals = {};
+FUSED_INLINE RowSums<Gradient> row_sums(const SumsOf<f32, Gradient>& own, RowSums<Gradient> totals, bool is_repeat) {
+    if (is_repeat) totals = {};
     if constexpr (Gradient) totals.at[2] = own.at[2], totals.at[3] = own.at[3];
     return totals;
 }

@@ -26,10 +26,16 @@ pub struct Limits {
     pub cache_bytes: usize,
     /// The most blocks in a cluster, or 1.
     pub cluster: usize,
-    /// The multiprocessors that clusters of that size can use. The others lie in GPCs that are too small.
-    pub cluster_processors: usize,
+    /// The multiprocessors that clusters of 1, 2, 4, 8 and 16 blocks can use. The rest of each GPC is too small.
+    pub cluster_processors: [usize; 5],
     /// The shared memory of a multiprocessor, which only matters to clusters.
     pub shared_bytes: usize,
+}
+
+impl Limits {
+    pub fn processors_for(&self, cluster: usize) -> usize {
+        self.cluster_processors[cluster.next_power_of_two().ilog2().min(4) as usize]
+    }
 }
 
 /// What one thread of a kernel takes at a time: a fragment of `packs` packs of `pack` columns.

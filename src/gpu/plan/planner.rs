@@ -75,7 +75,13 @@ impl Planner<'_> {
                 .max(work.staged_bytes().div_ceil(self.limits.cache_bytes)),
         };
         let waves = work.rows.saturating_mul(threads_per_row) / self.full_wave();
-        let iterations = usize::from(work.loops_over_rows || work.tiny) * tuning.short_iterations;
+        let iterations = match (work.loops_over_rows, work.tiny) {
+            (true, _) => tuning.short_iterations,
+            (_, true) => (tuning.tiny_bytes << usize::from(work.costly_setup))
+                .div_ceil(self.bytes().max(1))
+                .min(tuning.short_iterations),
+            _ => 1,
+        };
         Plan {
             iterations: iterations.min(waves / tuning.iteration_waves).max(1),
             // The rows of a warp share out the lanes that are left over.
@@ -180,22 +186,30 @@ impl Planner<'_> {
     /// fragments that a thread can keep.
     fn cached_split(&self, depth: usize, cluster: usize) -> (usize, usize) {
         let (work, tuning) = (self.work, self.tuning);
-        let usual = self.row_threads_in(
-            [tuning.cached_block, tuning.options_cached_block][usize::from(work.has_options)],
-        );
+        let share = self.limits.resident_threads / tuning.options_blocks.max(1) / WARP * WARP;
+        let usual = self.row_threads_in(match work.has_options {
+            true => share.max(tuning.cached_block),
+            false => tuning.cached_block,
+        });
         // One fragment a thread stays in registers, which is best if it leaves few lanes idle.
         let fills_warps = self.fragments * 8 >= self.fragments.next_multiple_of(WARP) * 7;
         if self.fragments <= usual && fills_warps && !work.costly_setup {
             return (self.fragments, 1);
         }
-        let share =
-            [tuning.thread_bytes, tuning.costly_thread_bytes][usize::from(work.costly_setup)];
+        let share = match work.costly_setup {
+            false => tuning.thread_bytes,
+            // Single elements take more instructions for their bytes, and so pay for it sooner.
+            true if self.fragment.pack * self.fragment.rows == 1 => tuning.costly_thread_bytes / 2,
+            true => tuning.costly_thread_bytes,
+        };
         let threads = match (self.bytes() / share).max(1) {
             few @ ..WARP => 1 << few.ilog2(),
             many => many / WARP * WARP,
         };
         // A block half as large again is still faster than a cluster.
-        let mut col_splits = match self.fragments <= usual * depth * 3 / 2 {
+        let mut col_splits = match self.fragments
+            <= (usual * 3 / 2).min(self.row_threads_in(tuning.max_block)) * depth
+        {
             true => 1,
             false => self.fragments.div_ceil(usual * depth).min(cluster),
         };
@@ -253,13 +267,17 @@ impl Planner<'_> {
     /// Any number of blocks to a row, whose partial states a second launch merges.
     fn split(&self) -> Plan {
         let threads_per_row = self.streaming_threads_per_row();
-        let wanted = self
-            .wanted_splits(
-                threads_per_row,
-                self.tuning.split_fragments,
-                self.tuning.split_waves,
-            )
-            .min(MAX_SPLITS);
+        let waves = self.tuning.split_waves;
+        let wanted = self.wanted_splits(threads_per_row, self.tuning.split_fragments, waves);
+        // A second wave that is nearly empty would take as long as the first.
+        let block = (threads_per_row * self.adjacent_rows).next_multiple_of(WARP);
+        let wave = self.limits.processors * (self.limits.resident_threads / block * block);
+        let in_one_wave = wave / self.work.rows.saturating_mul(threads_per_row);
+        let wanted = match in_one_wave {
+            splits if 2 * wanted < 3 * splits => wanted.min(splits),
+            _ => wanted,
+        }
+        .min(MAX_SPLITS);
         let segment_splits = wanted.min(self.work.segments);
         let col_splits = self.useful_splits(wanted.div_ceil(segment_splits));
         self.cut(
@@ -312,7 +330,7 @@ impl Planner<'_> {
     fn min_shared_bytes(&self, plan: &Plan) -> usize {
         let limits = self.limits;
         let blocks = plan.blocks(self.work.rows).saturating_mul(plan.splits());
-        let share = blocks.div_ceil(limits.cluster_processors);
+        let share = blocks.div_ceil(limits.processors_for(limits.cluster));
         let fit = limits.resident_threads / plan.group.block_threads;
         match plan.clustered && self.work.stores && (2..fit).contains(&share) {
             true => limits.shared_bytes / (share + 1),

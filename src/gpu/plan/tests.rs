@@ -7,7 +7,7 @@ const HOPPER: Limits = Limits {
     resident_threads: 768,
     cache_bytes: 264,
     cluster: 16,
-    cluster_processors: 112,
+    cluster_processors: [132, 132, 128, 120, 112],
     shared_bytes: 227 << 10,
 };
 const TURING: Limits = Limits {
@@ -169,7 +169,7 @@ fn a_claim_leaves_room_for_all_clusters_at_once_and_no_more() {
     for (rows, plan) in claims {
         // The driver takes a little for each block.
         let resident = (HOPPER.shared_bytes + 1024) / (plan.min_shared_bytes + 1024);
-        let needed = (rows * plan.col_splits).div_ceil(HOPPER.cluster_processors);
+        let needed = (rows * plan.col_splits).div_ceil(HOPPER.processors_for(HOPPER.cluster));
         assert_eq!(resident, needed, "{rows}: {plan:?}");
     }
 }

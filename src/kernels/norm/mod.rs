@@ -51,6 +51,10 @@ kernel! {
         /// In CUDA's `columns`: a thread's adjacent columns, and the most groups of columns in a block.
         COLUMN_PACK = 4,
         COLUMN_GROUPS = 64,
+        /// The shared memory that a block of `columns` needs in a cluster.
+        CLUSTER_BYTES = 5392,
+        /// In CUDA's `rows_gradient`: no cluster holds a row, so an earlier launch takes its sums.
+        WITH_TWO_PASSES = 1,
     }
     options {
         /// The mean is 0, and the variance is the mean square.

@@ -69,7 +69,7 @@ impl Split {
     fn best_for_cuda(gpu: &Launcher, limits: &Limits, cols: usize, held_bytes: usize) -> Self {
         let cluster = limits.cluster.min(gpu.tuning.cluster).clamp(1, MOST_BLOCKS);
         let to_fill_the_gpu =
-            (2 * limits.cluster_processors / gpu.job.rows.count()).clamp(1, cluster);
+            (2 * limits.processors_for(limits.cluster) / gpu.job.rows.count()).clamp(1, cluster);
         let held_in = |bytes: usize| {
             let mut splits =
                 (to_fill_the_gpu..=cluster).map(|blocks| Self::cuda(cols, blocks, held_bytes));

@@ -147,7 +147,11 @@ impl Split {
         let fits = bytes.div_ceil(cluster) <= tuning.max_held_bytes.min(most);
         let holds = fits && !gpu.job.has(MEAN) && (!is_idle || tuning.forced.held);
         Self {
-            blocks: if holds { blocks.min(cluster) } else { blocks },
+            blocks: match holds {
+                // Only clusters of a power of two fill the multiprocessors evenly.
+                true => blocks.next_power_of_two().min(cluster),
+                false => blocks,
+            },
             holds,
         }
     }

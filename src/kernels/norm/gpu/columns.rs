@@ -16,7 +16,8 @@ use crate::gpu::entry::{
 use crate::gpu::plan::{SECTOR_BYTES, WARP};
 use crate::job::{Axis, Job, OUT};
 use crate::kernels::norm::{
-    BIAS, COLUMN_GROUPS, COLUMN_PACK, GRAD_OUT, MEAN, Options, PARAMETER, VARIANCE, WEIGHT,
+    BIAS, CLUSTER_BYTES, COLUMN_GROUPS, COLUMN_PACK, GRAD_OUT, MEAN, Options, PARAMETER, VARIANCE,
+    WEIGHT,
 };
 
 /// Its option is parameters that go with the loop's index, as a layer norm's do.
@@ -43,6 +44,12 @@ pub static GRADIENT: Entry = Entry {
 const THREAD_VALUES: usize = 64;
 /// The most columns in a block, which has a thread for each.
 const BLOCK_COLS: usize = 256;
+
+/// Where parameters go with the index, a thread has none to set up, and is faster with at most this many
+/// single elements, or packs.
+const INDEX_STEPS: [usize; 2] = [24, 16];
+/// The blocks of a larger cluster are large too, and more threads would leave room for fewer of them.
+const SMALL_CLUSTER: usize = 4;
 
 /// Smaller planes are mostly head and tail, and so are faster as groups of columns.
 const SMALL_PLANE: usize = 64;
@@ -145,13 +152,7 @@ impl Options {
         let widest = COLUMN_GROUPS.min(WARP * pack).next_multiple_of(unit);
         let stacked: usize = matrices.outer.iter().map(|axis| axis.size).product();
         let split_of = |block_cols: usize| {
-            // The threads that share a parameter sum its gradient with shuffles.
-            let all = if by_index {
-                cols.size.next_power_of_two().max(2 * pack)
-            } else {
-                cols.size
-            };
-            let block_cols = block_cols.min(all);
+            let block_cols = block_cols.min(cols.size);
             let blocks = stacked * cols.size.div_ceil(block_cols);
             let bytes = looped.size * block_cols / pack * step_bytes;
             // A block's sums take long, so it holds more than usual, but leaves room for a second block.
@@ -174,7 +175,11 @@ impl Options {
         let len = looped.size.div_ceil(split.blocks);
         let usual_steps = thread_bytes(gpu, &limits, blocks * looped.size * across * step_bytes)
             .div_ceil(step_bytes);
-        let down = len.div_ceil(usual_steps.min(THREAD_VALUES)).min(most);
+        let most_steps = match by_index && split.blocks <= SMALL_CLUSTER {
+            true => INDEX_STEPS[usize::from(pack > 1)],
+            false => THREAD_VALUES,
+        };
+        let down = len.div_ceil(usual_steps.min(most_steps)).min(most);
         let threads = (down * across).max(block_cols).next_multiple_of(WARP);
         let down = threads / across;
         let steps = len.div_ceil(down);
@@ -184,7 +189,9 @@ impl Options {
         let sums_by_index = by_index && job.has(PARAMETER);
         let pairs = threads * pack * inputs
             + (usize::from(by_index) + usize::from(sums_by_index)) * down * steps;
-        let reserved = (pairs * size_of::<[f32; 2]>()).next_multiple_of(16);
+        let is_cluster = split.holds && split.blocks > 1;
+        let reserved = (pairs * size_of::<[f32; 2]>()).next_multiple_of(16)
+            + usize::from(is_cluster) * CLUSTER_BYTES;
         let shared_bytes = reserved + threads * steps * step_bytes;
         if shared_bytes > limits.shared_bytes {
             return Ok(false);

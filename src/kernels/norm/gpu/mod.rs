@@ -21,7 +21,7 @@ use candle_core::{DType, Result};
 use super::{BIAS, Fused, GRAD_OUT, MEAN, Options, RESIDUAL, STATISTICS_OUT, SUM, WEIGHT};
 use crate::gpu::entry::Access::*;
 use crate::gpu::entry::{
-    Body, Entry, F32, F32_AND_HALVES, F64, HALVES, WITH_ALL, WITH_NONE, entry, program,
+    Body, Entry, F32, F32_AND_HALVES, F64, HALVES, WITH_ALL, WITH_NONE, entry, option_set, program,
 };
 use crate::gpu::{GpuKernel, Launcher, Program, Request};
 use crate::job::{OUT, X};
@@ -44,10 +44,15 @@ pub static PROGRAM: Program = program!(
     ]
 );
 
+/// Its options are a residual, and an output of another dtype.
 static FORWARD: Entry = Entry {
     state_values: [5, 5],
-    held_bytes: |_, bytes| [bytes.max(4), 0],
+    held_bytes: |options, bytes| match options {
+        WITH_NONE => [bytes, 0],
+        _ => [bytes.max(4), 0],
+    },
     instances: &[
+        (F32_AND_HALVES, Short, WITH_NONE, 8, 320),
         (F32, Vectorized, WITH_ALL, 8, 256),
         (HALVES, Vectorized, WITH_ALL, 4, 256),
         (F32_AND_HALVES, Strided, WITH_ALL, 8, 256),
@@ -100,7 +105,10 @@ impl GpuKernel for Options {
             return Ok(());
         } else {
             Request {
-                options: WITH_ALL,
+                options: option_set([(
+                    WITH_ALL,
+                    job.has(RESIDUAL) || !is_like_x(job, OUT) || !folds,
+                )]),
                 elementwise: &[X, OUT, WEIGHT, BIAS, RESIDUAL, SUM],
                 may_vectorize: job.rows.segments.is_empty(),
                 folds,

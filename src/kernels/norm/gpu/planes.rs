@@ -63,7 +63,11 @@ impl Options {
         // The copies bypass L1, so a plane should have threads for a whole cache line.
         let plane_threads = (packs * step_bytes)
             .div_ceil(own)
-            .max(SECTOR_PACKS.max(packs / 4).min(LINE_PACKS))
+            .max(
+                SECTOR_PACKS
+                    .max(packs / gpu.tuning.thread_packs.max(1))
+                    .min(LINE_PACKS),
+            )
             .min(packs);
         let chunk_threads = nearest_power_of_two(plane_threads).min(WARP);
         let plane_chunks = ((plane_threads + chunk_threads / 2) / chunk_threads).max(1);

@@ -30,20 +30,30 @@ impl Options {
                 true => WITH_NONE,
                 false => WITH_ALL,
             };
+        // Narrow rows are mostly edges. The short walk stages them, if they need no option.
+        if has_edges && run.size < tuning.edged_cols && !job.has(RESIDUAL) {
+            return Ok(false);
+        }
         let (variant, limits) = gpu.own_kernel(&FORWARD, Access::Vectorized, options)?;
         let (packs, block) = (
             run.size / pack,
             tuning.max_block.clamp(WARP, limits.block_threads),
         );
-        let splits = packs
-            .div_ceil(block * variant.fragment.packs)
-            .next_power_of_two();
+        let (most, fragments) = (
+            limits.cluster.min(tuning.cluster),
+            packs.div_ceil(variant.fragment.packs),
+        );
+        // While the blocks of a cluster wait for each other, a multiprocessor needs more of them to stay busy.
+        let splits = match fragments.div_ceil(block) {
+            ..=1 => 1,
+            fewest => fragments
+                .div_ceil(tuning.cluster_block)
+                .min(most)
+                .max(fewest),
+        };
         let has_two_dtypes =
             job.has(WEIGHT) && job.has(BIAS) && job.dtype(WEIGHT) != job.dtype(BIAS);
-        if splits > limits.cluster.min(tuning.cluster)
-            || has_two_dtypes
-            || self.rows > i32::MAX as usize
-        {
+        if splits > most || has_two_dtypes || self.rows > i32::MAX as usize {
             return Ok(false);
         }
 
