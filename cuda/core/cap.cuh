@@ -34,12 +34,12 @@ template <class Acc> struct CheapCap {
         return fma(x, TINY, value);
     }
 
-    // 1 + |tanh| of element `i` of a pack. Four elements share a reciprocal, which the GPU has few units for, and so a
-    // NaN spoils its neighbours.
-    template <class Packed> FUSED_INLINE Acc one_plus_tanh(const Packed& x, int i) const {
-        const auto divisor = [&](int j) { return 1 + decay(x[j]); };
+    // factor · tanh + term, of element `i` of a pack. Four elements share a reciprocal, since those are slow.
+    template <class Packed> FUSED_INLINE Acc shared_tanh(const Packed& x, int i, Acc factor, Acc term) const {
+        // The tanh has long rounded to 1 at this clamp, which keeps the product of four finite.
+        const auto divisor = [&](int j) { return 1 + fast_exp(fmin(x[j] * rate(), Acc(30))); };
         const auto pair = [&](int j) { return divisor(j & ~1) * divisor(j | 1); };
-        return 2 * reciprocal(pair(i & ~2) * pair(i | 2)) * pair(i ^ 2) * divisor(i ^ 1);
+        return fma(-2 * factor * reciprocal(pair(i & ~2) * pair(i | 2)) * pair(i ^ 2), divisor(i ^ 1), factor + term);
     }
 };
 

@@ -55,16 +55,21 @@ template <class T, class Map> struct Fragment {
     template <class Score> FUSED_INLINE void clear_dropped(const Fragment<Score, Map>& scores) {
         if constexpr (USES_HALF2 && std::is_same_v<Score, T>) {
             FUSED_UNROLL
-            for (int at = 0; at < Map::U * Packed::WORDS; ++at) {
-                const int u = at / Packed::WORDS, w = at % Packed::WORDS;
-                packs[u].words[w] &= __hneu2_mask(pair(scores.packs[u].words[w]), pair(NEG_INF_PAIR));
-            }
+            for (int u = 0; u < Map::U; ++u) packs[u] = without_dropped(packs[u], scores.packs[u]);
         } else if constexpr (Map::N == 1) {
             FUSED_UNROLL
             for (int u = 0; u < Map::U; ++u) packs[u].blend(scores(u, 0) != -inf<Accumulator<T>>, {});
         } else {
             set_all([&](int u, int i) { return scores(u, i) == -inf<Accumulator<T>> ? 0 : packs[u][i]; });
         }
+    }
+
+    // The same for one pack of halves.
+    static FUSED_INLINE Packed without_dropped(Packed pack, const Packed& scores) {
+        FUSED_UNROLL
+        for (int w = 0; w < Packed::WORDS; ++w)
+            pack.words[w] &= __hneu2_mask(pair(scores.words[w]), pair(NEG_INF_PAIR));
+        return pack;
     }
 
     // The max, or −inf if the map is empty. It ignores NaN unless `KeepsNan`.

@@ -23,6 +23,8 @@ struct OpDefaults {
     static constexpr bool FOLDS = true, STORES = true, FILLS = false, SEGMENTS = true;
     // Packs are aligned to the row's first column, not to memory, and a warp's packs stay contiguous.
     static constexpr bool IN_CHUNKS = false;
+    // `fold` also changes its inputs into what `store` needs, so a fragment that is loaded again is folded again.
+    static constexpr bool FOLD_UPDATES = false;
     // The slot of a second operand in `Inputs`, or X if there is none.
     static constexpr int SECOND_INPUT = X;
     // In the `sum_rows` phase, `write_row_results` leaves its result in a member `row_sum`, not in memory.

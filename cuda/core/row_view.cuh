@@ -53,12 +53,38 @@ template <class T, int N> FUSED_INLINE void load_pack_prefetch256(Pack<T, N>& pa
                  : "l"(from));
 }
 
+// Loads the words of a pack from `First` on, each load as wide as its address allows. `from` is `Skew` words past a
+// multiple of 16 bytes.
+template <int Skew, int First = 0, class T, int N> FUSED_INLINE void load_skewed_pack(Pack<T, N>& pack, u64 from) {
+    constexpr int LEFT = Pack<T, N>::WORDS - First, AT = Skew + First;
+    if constexpr (LEFT > 0) {
+        Pack<f32, AT % 4 == 0 && LEFT >= 4 ? 4 : AT % 2 == 0 && LEFT >= 2 ? 2 : 1> part;
+        load_pack(part, from + 4 * First);
+        memcpy(pack.words + First, part.words, sizeof(part));
+        load_skewed_pack<Skew, First + part.WORDS>(pack, from);
+    }
+}
+
 // Loads pack `nth` from `address(nth)` if `wanted(nth)`. The addresses are aligned to an element, and all alike. Halves
 // are loaded as 32-bit words and then funnel-shifted. All loads are issued before any shift, so that their latencies
 // overlap.
 template <class T, int N, int Count, class F, class G>
 FUSED_INLINE void load_unaligned_packs(Pack<T, N> (&packs)[Count], F address, G wanted) {
     constexpr int WORDS = Pack<T, N>::WORDS;
+    // A warp's load takes a cycle for each cache line, however little of it is read, and these packs span eight.
+    if constexpr (WORDS > 4) {
+        const auto load_all = [&](auto skew) {
+            FUSED_UNROLL
+            for (int nth = 0; nth < Count; ++nth) {
+                if (wanted(nth)) load_skewed_pack<skew.value>(packs[nth], address(nth));
+            }
+        };
+        const int skew = address(0) % 16 / 4;
+        if (skew == 0) return load_all(std::integral_constant<int, 0>{});
+        if (skew == 1) return load_all(std::integral_constant<int, 1>{});
+        if (skew == 2) return load_all(std::integral_constant<int, 2>{});
+        return load_all(std::integral_constant<int, 3>{});
+    }
     const u32 odd = sizeof(T) == 2 ? address(0) & 2 : 0;
     u32 tails[Count] = {};
     FUSED_UNROLL
@@ -143,10 +169,13 @@ template <class T, bool Prefetch256 = false> struct RowView {
         // Zeroed, because registers that are only written under a predicate would stay live throughout the kernel.
         Fragment<T, Map> fragment{};
         if constexpr (N == 1) {
-            for_each_address(map, [&](int u, u64 from) {
+            u64 from = address<N>(map.base);
+            FUSED_UNROLL
+            for (int u = 0; u < Map::U; ++u, from = add_bytes(from, bytes<N>(map.stride))) {
+                if (u >= 8 && u % Map::PACKS_PER_BRANCH == 0 && !map.present(u)) break;
                 fragment.packs[u] = Packed::of([=](int) { return padding; });
                 if (map.present(u)) load_pack(fragment.packs[u], from);
-            });
+            }
         } else if (has_vector_loads(map)) {
             for_each_address(map, [&](int u, u64 from) {
                 if (!map.present(u)) return;

@@ -116,9 +116,12 @@ template <class Op> struct Walker {
         while (fragment-- > 0) {
             Map map = map_at(packs.begin + fragment * fragment_cols(), op.active);
             if (fragment + 1 != retained) {
-                if (retained > 0 && fragment < geometry.cached_fragments)
+                if (retained > 0 && fragment < geometry.cached_fragments) {
                     SharedCache<Inputs>::load(geometry, fragment, inputs);
-                else inputs = op.load(map);
+                } else {
+                    inputs = op.load(map);
+                    if constexpr (Op::FOLD_UPDATES) op.fold(inputs, map);
+                }
             }
             map.clip_to(stored);
             op.store(inputs, map, result);
@@ -186,7 +189,7 @@ template <class Op> struct Walker {
         auto row = row_at(segment);
         wait_for_inputs();
         Op op(params, row, group.rank);
-        if (!RESOLVES_LATE) op.resolve_range();
+        if (!RESOLVES_LATE || !geometry.phases.fold) op.resolve_range();
         if constexpr (Op::STORES && Op::FILLS) {
             if (stores && fills_first()) fill(op, row.range);
         }
@@ -205,7 +208,6 @@ template <class Op> struct Walker {
                 }
                 if (!retain) retained = 0;
             } else if (geometry.phases.gather) {
-                if (RESOLVES_LATE) op.resolve_range();
                 state = gather(op);
             }
             const auto merge = [&](const State& a, const State& b) { return op.merge(a, b); };

@@ -5,5 +5,6 @@
 using namespace fused;
 using namespace fused::total;
 
-FUSED_WALK(total_f32_strided, 256, 8, 16, Total<f32, Strided<f32, 4>, WITH_NONE>)
-FUSED_WALK(total_f64_strided, 256, 8, 32, Total<f64, Strided<f64, 4>, WITH_NONE>)
+FUSED_WALK(total_f32_strided, 512, 8, 64, Total<f32, Strided<f32, 16>, WITH_NONE>)
+FUSED_WALK(total_f32_strided_all, 256, 8, 16, Total<f32, Strided<f32, 4>, WITH_ALL>)
+FUSED_WALK(total_f64_strided_all, 256, 8, 32, Total<f64, Strided<f64, 4>, WITH_ALL>)

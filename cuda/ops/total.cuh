@@ -7,7 +7,7 @@
 
 namespace fused::total {
 
-template <class T, class Map_, OptionSet> struct Total : OpDefaults {
+template <class T, class Map_> struct Sums : OpDefaults {
     static constexpr bool STORES = false;
 
     using Acc = T;
@@ -33,7 +33,7 @@ template <class T, class Map_, OptionSet> struct Total : OpDefaults {
     u64 index;
     i64 values_start, targets_start, z_losses_start = 0, grad_out_start = 0, row_weights_start = 0;
 
-    FUSED_INLINE Total(const Params<Acc>& params, const Row& row, int)
+    FUSED_INLINE Sums(const Params<Acc>& params, const Row& row, int)
         : params(params),
           options(params.options),
           active(row.range),
@@ -117,5 +117,33 @@ template <class T, class Map_, OptionSet> struct Total : OpDefaults {
         return isfinite(max_grad) ? max_grad : 0;
     }
 };
+
+// The usual divisor is a count of the targets. With few classes they are many, and so it does nothing else.
+template <class T, class Map> struct Count : Sums<T, Map> {
+    using Base = Sums<T, Map>;
+    using Base::params, Base::options, typename Base::State;
+    using Inputs = int;
+
+    FUSED_INLINE Count(const Params<T>& params, const Row& row, int rank) : Base(params, row, rank) {}
+
+    FUSED_INLINE int load(const Map& map) const {
+        int count = 0;
+        with_integer(params[TARGETS].dtype, [&](auto tag) {
+            FUSED_TYPE(tag) ids[Map::U] = {};
+            const auto view = row_view<FUSED_TYPE(tag)>(params[TARGETS], this->targets_start);
+            view.for_each_address(map, [&](int u, u64 from) {
+                if (map.present(u)) ids[u] = *global_ptr<FUSED_TYPE(tag)>(from);
+            });
+            FUSED_UNROLL
+            for (int u = 0; u < Map::U; ++u) count += map.present(u) && !is_ignored(options.ignored, ids[u]);
+        });
+        return count;
+    }
+
+    FUSED_INLINE State fold(int count, const Map&) const { return {{}, {}, Sum<T>::of(count), T(count)}; }
+};
+
+template <class T, class Map, OptionSet With> using Total =
+    std::conditional_t<With == WITH_NONE, Count<T, Map>, Sums<T, Map>>;
 
 }  // namespace fused::total

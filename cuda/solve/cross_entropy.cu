@@ -16,7 +16,7 @@ static __device__ uint4 slice_states[MAX_PARTIALS * STATE_BYTES / sizeof(uint4)]
 extern "C" void solve(const float* logits, const int* target, float* loss, int B, int C) {
     namespace ce = fused::loss;
     using RowLoss = ce::Loss<f32, Map, WITH_NONE>;
-    using Mean = total::Total<f32, Strided<f32, 4>, WITH_NONE>;
+    using Mean = total::Total<f32, Strided<f32, 4>, WITH_ALL>;
     const std::lock_guard<std::mutex> lock(scratch_mutex);
     const i64 rows = C > 0 ? std::max(B, 0) : 0;
     f32* const losses = address_of(row_losses);

@@ -31,6 +31,8 @@ pub struct Entry {
     /// What a thread holds of a column from the fold to the store: the bytes of one or two values, given
     /// the options and the bytes of an input element.
     pub held_bytes: fn(OptionSet, usize) -> [usize; 2],
+    /// The same for what it holds of a whole fragment.
+    pub fragment_bytes: fn(OptionSet) -> usize,
     #[cfg(feature = "cuda")]
     pub fatbin: &'static Fatbin<[u8]>,
 }
@@ -137,11 +139,12 @@ impl Entry {
         };
         let held = (self.held_bytes)(options, bytes)
             .into_iter()
-            .filter(|&bytes| bytes > 0);
+            .filter(|&bytes| bytes > 0)
+            .map(|bytes| packs * (pack * rows * bytes).max(4));
         let fragment = FragmentShape {
             pack,
             packs,
-            cached_bytes: held.map(|bytes| packs * (pack * rows * bytes).max(4)).sum(),
+            cached_bytes: held.sum::<usize>() + (self.fragment_bytes)(options),
             rows,
             state_values: rows * self.state_values[usize::from(options != WITH_NONE)],
         };
@@ -209,6 +212,7 @@ macro_rules! entry {
             instances: &[],
             state_values: [1, 1],
             held_bytes: |_, bytes| [bytes, 0],
+            fragment_bytes: |_| 0,
             #[cfg(feature = "cuda")]
             fatbin: {
                 use $crate::gpu::entry::Fatbin;

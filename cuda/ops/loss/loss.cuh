@@ -33,21 +33,19 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
 
     FUSED_INLINE void prefetch(Range range, int rank) const {
         Base::prefetch(range, rank);
-        if (HOLDS_TARGETS && has_probabilities()) targets().prefetch(range, rank);
+        if (HOLDS_TARGETS) targets().prefetch(range, rank);
     }
 
     FUSED_INLINE Inputs load(const Map& map) const {
         Inputs inputs = {this->input.fetch(map, -inf<Acc>)};
-        if constexpr (HOLDS_TARGETS) {
-            if (has_probabilities()) inputs.q = targets().load(map, 0);
-        }
+        if constexpr (HOLDS_TARGETS) inputs.q = targets().load(map, 0);
         inputs.x.pad(map, -inf<Acc>);
         return inputs;
     }
 
     FUSED_INLINE State fold(const Inputs& inputs, const Map& map) const {
         // Issues the loads of the weights before the first use of the logits, so that they overlap.
-        const auto weights = soft_weights(inputs, map);
+        const auto weights = soft_weights(inputs, map, true);
         const Values z = with_cap_applied(biased(inputs.x, map), map);
         State state = State::empty();
         state.softmax = OnlineSoftmax<Acc>::template of < Stores || bool(With & WITH_SMOOTHING) > (z, map, exp_scale());
@@ -61,7 +59,7 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
         const Acc scale = options.scale, rest = row.state.softmax.rest, mass = row.hard + row.state.mass;
         const Acc per_term = this->per_term(row);
         const Values values = biased(inputs.x, map), z = with_cap_applied(values, map);
-        const auto weights = soft_weights(inputs, map);
+        const auto weights = soft_weights(inputs, map, false);
         const auto term = [&](int u, int i) {
             // Clamped, because a recomputed logit may round to just above the max.
             const Acc below = With == WITH_ALL ? fmin(z(u, i) - row.base, Acc(0)) : z(u, i) - row.base;
@@ -76,7 +74,14 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
             return fma(loss_factor, excess, z_loss_factor * term(u, i));
         };
         const auto store_kept = [&](const auto& gradient) {
-            output.store(map, [&](int u, int i) { return z(u, i) == -inf<Acc> ? 0 : gradient(u, i); });
+            if constexpr (Values::USES_HALF2 && With != WITH_ALL) {
+                output.as().store_packs(map, [&](int u) {
+                    const auto pack = Pack<T, Map::N>::of([&](int i) { return gradient(u, i); });
+                    return Values::without_dropped(pack, z.packs[u]);
+                });
+            } else {
+                output.store(map, [&](int u, int i) { return z(u, i) == -inf<Acc> ? 0 : gradient(u, i); });
+            }
         };
 
         if constexpr (With == WITH_ALL) {
@@ -94,9 +99,9 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
             const bool fuses = sizeof(T) == 2 && OnlineSoftmax<Acc>::can_fuse(offset);
             const auto fused = [&](int u, int i) { return fast_exp(fma(z(u, i), exp_scale(), offset)); };
             if constexpr (With & WITH_SMOOTHING) {
-                const Acc shift = row.loss_factor * scale * options.share;
-                if (UNIFORM && fuses) store_kept([&](int u, int i) { return fused(u, i) - shift; });
-                else store_kept(soft_gradient);
+                const Acc shift = -row.loss_factor * scale * options.share;
+                if (HOLDS_TARGETS || !fuses) store_kept(soft_gradient);
+                else store_kept([&](int u, int i) { return fma(UNIFORM ? 1 : weights(u, i), shift, fused(u, i)); });
             } else if (fuses) {
                 output.store(map, fused);
             } else if (sizeof(T) > 2 && isfinite(per_term)) {
@@ -135,25 +140,27 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
 
     // They are 0 outside the map's range.
     FUSED_INLINE Floats class_weights(const Map& map) const {
-        if (params.has(WEIGHTS)) return row_view<Acc>(params[WEIGHTS], options.first_class + origin).load(map, 0);
+        if (With != WITH_ALL || params.has(WEIGHTS))
+            return row_view<Acc>(params[WEIGHTS], options.first_class + origin).load(map, 0);
         return Floats::of(map, [&](int u, int i) { return Acc(map.is_valid(u, i)); });
     }
 
-    FUSED_INLINE Acc soft_scale() const { return HOLDS_TARGETS || has_probabilities() ? 1 : options.share; }
+    FUSED_INLINE Acc soft_scale() const { return has_probabilities() ? 1 : options.share; }
 
-    // The function that gives each, in units of `soft_scale()`.
-    FUSED_INLINE auto soft_weights(const Inputs& inputs, const Map& map) const {
-        const Acc confidence = options.confidence, share = has_probabilities() ? options.share : 1;
+    // The function that gives each, in units of `soft_scale()`. With `clips`, they are 0 outside the map's range.
+    FUSED_INLINE auto soft_weights(const Inputs& inputs, const Map& map, bool clips) const {
+        const Acc confidence = options.confidence, share = options.share;
         Floats loaded{};
-        if (With & WITH_CLASS_WEIGHTS && soft()) loaded = class_weights(map);
+        if (With == WITH_ALL ? soft() : With & WITH_CLASS_WEIGHTS) loaded = class_weights(map);
         if (With == WITH_ALL && has_probabilities()) {
             const auto q = load_as_acc<T, false>(params[TARGETS], targets_start, map);
             loaded.set_all([&](int u, int i) { return loaded(u, i) * fma(confidence, q(u, i), share); });
         }
         return [=, &inputs, &map](int u, int i) {
-            Acc weight = With & WITH_CLASS_WEIGHTS ? loaded(u, i) : Acc(map.is_valid(u, i));
-            if constexpr (HOLDS_TARGETS) weight *= fma(confidence, inputs.q(u, i), share);
-            return weight;
+            if constexpr (With & WITH_CLASS_WEIGHTS) return loaded(u, i);
+            Acc weight = 1;
+            if constexpr (HOLDS_TARGETS) weight = fma(confidence, inputs.q(u, i), share);
+            return !clips || map.is_valid(u, i) ? weight : 0;
         };
     }
 
@@ -162,18 +169,19 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
         const Acc base = state.softmax.base();
         if constexpr (UNIFORM) {
             map.for_each([&](int u, int i) { state.gaps += map.is_valid(u, i) ? base - z(u, i) : 0; });
-            state.gaps *= exp_scale();
             state.mass = map.present(0) ? map.elements() : 0;
         } else {
             map.for_each([&](int u, int i) {
                 state.mass += weights(u, i);
-                if (weights(u, i) != 0) state.gaps = fma(weights(u, i), (base - z(u, i)) * exp_scale(), state.gaps);
+                // Other packs seldom have the −inf that padding has, and leave it to the slow sum below.
+                const bool is_padded = Map::N == 1 || u < Map::EDGE_PACKS;
+                if (!is_padded || weights(u, i) != 0) state.gaps = fma(weights(u, i), base - z(u, i), state.gaps);
             });
         }
         state.mass *= soft_scale();
-        state.gaps = mul_no_nan(soft_scale(), state.gaps * (SHRINK<Acc> / LOG_E<Acc>));
+        state.gaps = mul_no_nan(soft_scale(), state.gaps * options.scaling.unit * SHRINK<Acc>);
         if (isfinite(state.gaps)) return;
-        // The fast sum overflowed, or is truly infinite. Redo it with terms that are scaled first.
+        // The fast sum overflowed, met 0 · inf, or is truly infinite. Redo it with terms that are scaled first.
         state.gaps = 0;
         map.for_each_pack([&](int u) {
             const auto pack = opaque(z.packs[u]);
@@ -192,9 +200,9 @@ template <class T, class Map, OptionSet With, bool Stores> struct LossOp : LossR
     }
 };
 
-template <class T, class Map, OptionSet With, bool Stores> using AnyLoss =
-    std::conditional_t<With == WITH_CAP, CappedLoss<T, Map, Stores>, LossOp<T, Map, With, Stores>>;
-template <class T, class Map, OptionSet With> using Loss = AnyLoss<T, Map, With, false>;
-template <class T, class Map, OptionSet With> using LossGradient = AnyLoss<T, Map, With, true>;
+template <class T, class Map, OptionSet With> using Loss =
+    std::conditional_t<With == WITH_CAP, CappedLoss<T, Map>, LossOp<T, Map, With, false>>;
+template <class T, class Map, OptionSet With> using LossGradient =
+    std::conditional_t<With == WITH_CAP, CappedLossGradient<T, Map>, LossOp<T, Map, With, true>>;
 
 }  // namespace fused::loss

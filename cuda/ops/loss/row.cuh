@@ -187,7 +187,10 @@ template <class T, class Map_, OptionSet With, bool Stores> struct LossRow : OpD
     }
 
   protected:
-    FUSED_INLINE bool has_probabilities() const { return With & WITH_PROBABILITIES && options.probabilities; }
+    // A call takes the smallest instance that will do, so only the one with all options may have them in vain.
+    FUSED_INLINE bool has_probabilities() const {
+        return With == WITH_ALL ? options.probabilities : With & WITH_PROBABILITIES;
+    }
     FUSED_INLINE bool folds() const { return Map::SHORT || params.geometry.phases.fold; }
     // Whether this thread reads the target's logit.
     FUSED_INLINE bool reads_target() const { return rank == 0 && target_col >= 0 && folds(); }

@@ -10,6 +10,7 @@ on_every_backend!(
     of_a_softmax,
     of_a_loss,
     of_a_cap_far_past_its_bend,
+    of_a_cap_with_a_large_grad_scale,
     masks_that_are_packed_first,
     a_large_mask_that_is_broadcast
 );
@@ -105,6 +106,20 @@ fn of_a_cap_far_past_its_bend(b: &Backend) -> Result<()> {
         }
     }
     failures.finish()
+}
+
+/// Every gradient of these confident rows is far below f16's range until it is scaled.
+fn of_a_cap_with_a_large_grad_scale(b: &Backend) -> Result<()> {
+    let (draw, classes) = (&mut Draw::new(b, 0), 64);
+    for (gap, grad_scale) in [(18.0, 6e4), (30.0, 1e9)] {
+        let mut case = LossCase::plain(draw, 1, classes, F16);
+        let target = case.targets.array.values[0] as usize;
+        case.logits.array.values.fill(-gap / 2.0);
+        case.logits.array.values[target] = gap / 2.0;
+        (case.options.softcap, case.options.grad_scale) = (Some(60.0), Some(grad_scale));
+        b.check(&case)?;
+    }
+    Ok(())
 }
 
 /// They are small beside the scores, and not dense along the keys.
