@@ -97,7 +97,7 @@ template <int N_, int U_, bool Short = false> struct ThreadMap {
     }
 
     // The map of `Count` packs from pack `first` on, which is 0 or past the edge packs.
-    template <int Count> FUSED_INLINE ThreadMap<N, Count> slice(int first) const {
+    template <int Count> FUSED_INLINE ThreadMap<N, Count, Short> slice(int first) const {
         if (first == 0) return {col0, base, stride, packs, {edge_masks[0], edge_masks[1]}};
         const int start = base + first * stride;
         return {N == 1 || packs > first ? start : ABSENT, start, stride, packs - first, {FULL_MASK, FULL_MASK}};

@@ -5,6 +5,12 @@
 using namespace fused;
 using namespace fused::log_probs;
 
+FUSED_WALK(log_probs_f32_tiny_strided, 448, 7, 32, Tiny<LogProbs<f32, Strided<f32, 8>, WITH_NONE>>)
+FUSED_WALK(log_probs_f16_tiny_strided, 448, 7, 32, Tiny<LogProbs<f16, Strided<f16, 8>, WITH_NONE>>)
+FUSED_WALK(log_probs_bf16_tiny_strided, 448, 7, 32, Tiny<LogProbs<bf16, Strided<bf16, 8>, WITH_NONE>>)
+FUSED_WALK(log_probs_f32_short, 384, 7, 64, LogProbs<f32, Short<f32, 4>, WITH_NONE>)
+FUSED_WALK(log_probs_f16_short, 384, 7, 64, LogProbs<f16, Short<f16, 4>, WITH_NONE>)
+FUSED_WALK(log_probs_bf16_short, 384, 7, 64, LogProbs<bf16, Short<bf16, 4>, WITH_NONE>)
 FUSED_WALK(log_probs_f32_vectorized, 384, 7, 64, LogProbs<f32, Vectorized<f32, 4>, WITH_NONE>)
 FUSED_WALK(log_probs_f16_vectorized_all, 256, 7, 128, LogProbs<f16, Vectorized<f16, 8>, WITH_ALL>)
 FUSED_WALK(log_probs_bf16_vectorized_all, 256, 7, 128, LogProbs<bf16, Vectorized<bf16, 8>, WITH_ALL>)

@@ -8,4 +8,3 @@ using namespace fused::log_probs;
 FUSED_FUNCTION(short_top_k_f32_strided, 512, f32, short_top_k)
 FUSED_FUNCTION(short_top_k_f16_strided, 512, f16, short_top_k)
 FUSED_FUNCTION(short_top_k_bf16_strided, 512, bf16, short_top_k)
-FUSED_FUNCTION(short_top_k_f64_strided, 512, f64, short_top_k)

@@ -66,7 +66,11 @@ impl Request {
 
         let is_dense_run = self.bound(job).all(|slot| job.rows.run.strides[slot] == 1);
 
-        if self.may_be_tiny && whole_rows && (1..=tuning.tiny_cols).contains(&cols) {
+        if self.may_be_tiny
+            && !self.whole_warps
+            && whole_rows
+            && (1..=tuning.tiny_cols).contains(&cols)
+        {
             let fits = |variant: &Variant| match variant.access {
                 _ if cols > variant.fragment.elements() => false,
                 Access::TinyVectorized => {
@@ -109,6 +113,7 @@ impl Request {
         let threads_per_row = (cols + head_cols(job, short.fragment.pack, Access::Short))
             .div_ceil(short.fragment.elements());
         let pays = cols > 0
+            && !self.whole_warps
             && (threads_per_row <= tuning.short_threads
                 || (tuning.short_warp_threads..=WARP).contains(&threads_per_row));
         if short.access == Access::Short && pays && whole_rows && is_output_dense(job) {

@@ -117,6 +117,9 @@ fn nan_and_signed_zeros_in_the_top_k(b: &Backend) -> Result<()> {
 fn awkward_rows(b: &Backend) -> Result<()> {
     let (draw, mut failures) = (&mut Draw::new(b, 0), Failures::default());
     for (classes, k, dtype) in [
+        (61, 8, F16),
+        (256, 256, BF16),
+        (250, 40, F32),
         (1000, 128, F32),
         (b.size(300_000, 2_100), 1024, F32),
         (b.size(50_257, 5_003), 128, F16),

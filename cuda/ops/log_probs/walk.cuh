@@ -129,7 +129,7 @@ template <class T, class Map_, OptionSet> struct LogProbs : OpDefaults {
             const auto slice = map.template slice<SLICE>(first);
             const auto score = [&](int u, int i) { return factors.score(options, x(first + u, i)); };
             State part = State::empty();
-            fold_scores(Fragment<Acc, ThreadMap<N, SLICE>>::of(slice, score), slice, part);
+            fold_scores(Fragment<Acc, ThreadMap<N, SLICE, Map::SHORT>>::of(slice, score), slice, part);
             state = merge(state, part);
         }
         return state;

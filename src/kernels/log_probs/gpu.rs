@@ -22,6 +22,8 @@ pub static PROGRAM: Program = program!(
 static FORWARD: Entry = Entry {
     state_values: [3 + TOKENS_AT_ONCE; 2],
     instances: &[
+        (F32_AND_HALVES, TinyStrided, WITH_NONE, 8, 448),
+        (F32_AND_HALVES, Short, WITH_NONE, 4, 384),
         (F32, Vectorized, WITH_NONE, 4, 384),
         // As a kernel with options does, it has few threads and much to compute.
         (HALVES, Vectorized, WITH_ALL, 8, 256),
@@ -50,7 +52,7 @@ static TOP_K: Entry = Entry {
 };
 
 static SHORT_TOP_K: Entry = Entry {
-    instances: EVERY_DTYPE,
+    instances: &[(F32_AND_HALVES, Strided, WITH_NONE, 1, 512)],
     file: "log_probs/short_top_k",
     ..entry!("short_top_k", Body::CudaFunction)
 };
@@ -67,12 +69,17 @@ impl GpuKernel for Options {
 
     fn launch(&self, gpu: &mut Launcher) -> Result<()> {
         let (rows, cols) = (gpu.job.rows.count(), gpu.job.rows.width());
-        let is_short = gpu.is_cuda() && cols <= WARP * RUN;
-        let plan = gpu.plan(Request {
+        let is_short = gpu.is_cuda() && gpu.job.acc == DType::F32 && cols <= WARP * RUN;
+        let request = |may_vectorize| Request {
             whole_warps: !is_short,
-            may_vectorize: !is_short,
+            may_vectorize,
             ..Request::new(&FORWARD)
-        })?;
+        };
+        let mut plan = gpu.plan(request(true))?;
+        // The long walk's packs need whole warps.
+        if is_short && plan.variant.access == Vectorized {
+            plan = gpu.plan(request(false))?;
+        }
         let (dtype, chunk) = (plan.variant.dtype, plan.variant.fragment.chunk());
         let searches = gpu.is_cuda() && self.tokens > WALKS_A_SEARCH * TOKENS_AT_ONCE;
         let from = |first_token| Self {
