@@ -57,7 +57,7 @@ template <class T, class Map_, OptionSet With> struct Scores : OpDefaults {
         if (With == WITH_ALL && params.has(DROP)) drop_start = row.start<N, DROP>(params);
     }
 
-    FUSED_INLINE bool capped() const { return With & WITH_CAP && options.scaling.capped; }
+    FUSED_INLINE bool capped() const { return is_certain(WITH_CAP) || (With & WITH_CAP && options.scaling.capped); }
     FUSED_INLINE Acc exp_scale() const { return options.scaling.unit * LOG_E<Acc>; }
 
     // Whether the output is in halves, whose rounding hides the error of a cheaper exponent.
@@ -110,9 +110,14 @@ template <class T, class Map_, OptionSet With> struct Scores : OpDefaults {
   private:
     FUSED_INLINE bool has_flags() const { return With & WITH_FLAGS && (params.has(KEEP) || params.has(DROP)); }
     FUSED_INLINE int flag_slot() const { return params.has(KEEP) ? KEEP : DROP; }
-    // An instance with no other option is never chosen without one.
-    FUSED_INLINE bool has_bias() const { return With == WITH_BIAS || (With & WITH_BIAS && params.has(BIAS)); }
-    FUSED_INLINE bool has_slopes() const { return With & WITH_SLOPES && params.has(SLOPES); }
+    // Short rows have an instance for flags alone. So one with a single other option is never chosen without that.
+    static constexpr __device__ bool is_certain(OptionSet option) {
+        return Map::SHORT && sizeof(T) == 2 && (With & ~WITH_FLAGS) == option;
+    }
+    FUSED_INLINE bool has_bias() const { return is_certain(WITH_BIAS) || (With & WITH_BIAS && params.has(BIAS)); }
+    FUSED_INLINE bool has_slopes() const {
+        return is_certain(WITH_SLOPES) || (With & WITH_SLOPES && params.has(SLOPES));
+    }
 
     FUSED_INLINE Bias fetch_bias(const Map& map) const {
         if constexpr (With & WITH_F32_BIAS) return load_as_acc<T, false>(params[BIAS], bias_start, map);
