@@ -49,6 +49,11 @@ template <class T, int Packs> using Vectorized = ThreadMap<16 / sizeof(T), Packs
 template <class T, int Packs> using Short = ThreadMap<16 / sizeof(T), Packs, true>;
 template <class T, int Elements> using Strided = ThreadMap<1, Elements>;
 
+// Scalar loads too, put into packs in registers. Only the first pack then needs masks, and halves go two at a time.
+template <class T, int Packs> struct Gathered : ThreadMap<4, Packs> {
+    static constexpr int ADJACENT = 1;
+};
+
 // Programmatic dependent launch: a kernel may start before the previous one ends, which hides launch latency.
 FUSED_INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900

@@ -132,7 +132,7 @@ template <bool Staged, class T, int N> FUSED_INLINE void store_pack(u64 to, cons
     }
 }
 
-// Columns must be contiguous unless the map is strided. `Prefetch256` suits a kernel that reads whole rows and stores
+// Columns must be contiguous if the map says so. `Prefetch256` suits a kernel that reads whole rows and stores
 // none.
 template <class T, bool Prefetch256 = false> struct RowView {
     const Operand& operand;
@@ -176,6 +176,8 @@ template <class T, bool Prefetch256 = false> struct RowView {
                 fragment.packs[u] = Packed::of([=](int) { return padding; });
                 if (map.present(u)) load_pack(fragment.packs[u], from);
             }
+        } else if constexpr (Map::ADJACENT == 1) {
+            gather(fragment, map, address<1>(map.col0));
         } else if (has_vector_loads(map)) {
             for_each_address(map, [&](int u, u64 from) {
                 if (!map.present(u)) return;
@@ -202,6 +204,7 @@ template <class T, bool Prefetch256 = false> struct RowView {
 
     template <class Map, class F> FUSED_INLINE void store_packs(const Map& map, F pack_at) const {
         constexpr int N = Map::N;
+        if constexpr (Map::ADJACENT < N) return scatter(map, pack_at);
         u64 next = address<N>(map.base);
         map.for_each_pack([&](int u) {
             const Pack<T, N> pack = pack_at(u);
@@ -219,7 +222,7 @@ template <class T, bool Prefetch256 = false> struct RowView {
     }
 
     template <class Map> FUSED_INLINE void store_one(int col, Accumulator<T> value) const {
-        store_pack<Map::SHORT>(address<Map::N>(col), Pack<T, 1>::of([=](int) { return value; }));
+        store_pack<Map::SHORT>(address<Map::ADJACENT>(col), Pack<T, 1>::of([=](int) { return value; }));
     }
 
     // Fills a range with one value. The threads start on a cache line, so that they write whole sectors.
@@ -247,6 +250,38 @@ template <class T, bool Prefetch256 = false> struct RowView {
   private:
     template <int N> FUSED_INLINE i64 bytes(int cols) const {
         return (N > 1 ? cols : cols * operand.step) * i64(sizeof(T));
+    }
+
+    // Loads the packs from `First` on, of a thread that has the whole row. Each is put together only once all loads
+    // have been issued.
+    template <int First = 0, class Map>
+    FUSED_INLINE void gather(Fragment<T, Map>& fragment, const Map& map, u64 from) const {
+        Pack<T, 1> elements[Map::N] = {};
+        FUSED_UNROLL
+        for (int i = 0; i < Map::N; ++i, from = add_bytes(from, bytes<1>(1))) {
+            if (map.is_valid(First, i)) load_pack(elements[i], from);
+        }
+        if constexpr (First + 1 < Map::U) {
+            if (map.present(First + 1)) gather<First + 1>(fragment, map, First == 0 ? address<1>(map.col(1)) : from);
+        }
+        FUSED_UNROLL
+        for (int w = 0; w < Pack<T, Map::N>::WORDS; ++w) {
+            u32& word = fragment.packs[First].words[w];
+            if constexpr (sizeof(T) == 4) word = elements[w].words[0];
+            else word = __byte_perm(elements[2 * w].words[0], elements[2 * w + 1].words[0], 0x5410);
+        }
+    }
+
+    template <class Map, class F> FUSED_INLINE void scatter(const Map& map, F pack_at) const {
+        u64 to;
+        map.for_each_pack([&](int u) {
+            const auto pack = pack_at(u);
+            if (u < 2) to = address<1>(map.col(u));
+            FUSED_UNROLL
+            for (int i = 0; i < Map::N; ++i, to = add_bytes(to, bytes<1>(1))) {
+                if (map.is_valid(u, i)) store_bits<false>(to, pack.bits(i));
+            }
+        });
     }
 
     // Whether a vector load may read up to column `end`: all of it is in the operand, in this row or another.

@@ -33,6 +33,8 @@ struct RowThread {
 template <int N_, int U_, bool Short = false> struct ThreadMap {
     static constexpr int N = N_, U = U_;
     static constexpr bool SHORT = Short, ROW_PACKED = false;
+    // How many of a pack's elements are known to be adjacent in memory.
+    static constexpr int ADJACENT = N;
     // How many of the first packs can be clipped.
     static constexpr int EDGE_PACKS = N == 1 ? 0 : Short ? 2 : 1;
     // A strided map skips absent packs this many at a time, to save branches. Those not skipped hold padding.

@@ -46,7 +46,9 @@ template <class Op> struct TinyWalker {
     }
 
     FUSED_INLINE void run() const {
-        const Map map = {0, 0, N, cols / N, {Map::FULL_MASK, Map::FULL_MASK}};
+        Map map = {0, 0, N, cols / N, {Map::FULL_MASK, Map::FULL_MASK}};
+        // Only gathered packs may be clipped.
+        if constexpr (Map::ADJACENT < N) map = {Map::at(0, {0, 1, 1 << 24}, {0, cols})};
         typename Op::RowSum row_sum = {};
         wait_for_inputs();
         FUSED_ROLLED

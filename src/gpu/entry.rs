@@ -66,6 +66,8 @@ pub enum Access {
     Strided,
     /// The same, of several adjacent rows in one load.
     RowPacked,
+    /// Single elements, which a thread puts into packs. Only tiny rows have it.
+    Gathered,
     /// A pack of adjacent columns in one load.
     Vectorized,
     /// The same, for rows that a warp holds in one fragment each, and that are adjacent in the output.
@@ -135,6 +137,7 @@ impl Entry {
         let (pack, rows) = match access.thread_map() {
             Access::Strided => (1, 1),
             Access::RowPacked => (1, 8 / bytes),
+            Access::Gathered => (4, 1),
             _ => (16 / bytes, 1),
         };
         let held = (self.held_bytes)(options, bytes)
@@ -162,7 +165,8 @@ impl Access {
     /// The one whose thread map it has.
     pub fn thread_map(self) -> Self {
         match self {
-            Self::TinyStrided | Self::TinyColumns => Self::Strided,
+            Self::TinyStrided => Self::Strided,
+            Self::TinyColumns => Self::Gathered,
             Self::TinyVectorized => Self::Vectorized,
             other => other,
         }
@@ -176,6 +180,7 @@ impl Access {
         match self {
             Self::Strided => "strided",
             Self::RowPacked => "row_packed",
+            Self::Gathered => "gathered",
             Self::Vectorized => "vectorized",
             Self::Short => "short",
             Self::TinyStrided => "tiny_strided",

@@ -87,7 +87,7 @@ template <class T, class Map_, OptionSet With, bool Stores> struct LossRow : OpD
           rank(rank) {
         if (!options.ids) return;
         // Prefetches the logits during the load of the target, which decides whether they are needed.
-        if (Stores && N > 1 && !Map::SHORT && folds())
+        if (Stores && Map::ADJACENT > 1 && !Map::SHORT && folds())
             prefetch({active.begin, min(active.end, int(params.geometry.threads_per_row) * N * Map::U)}, rank);
         target = read_id(params[TARGETS], row.coord.offset(params.geometry, TARGETS));
     }
@@ -102,7 +102,7 @@ template <class T, class Map_, OptionSet With, bool Stores> struct LossRow : OpD
         if (distance >= u32(active.end - active.begin)) return;
         target_col = active.begin + int(distance);
         // Read before the reduction, since after it an in-place gradient may overwrite the logit.
-        if (reads_target()) target_logit = *input.template at<N>(target_col);
+        if (reads_target()) target_logit = *input.template at<Map::ADJACENT>(target_col);
     }
 
     FUSED_INLINE Acc exp_scale() const { return options.scaling.unit * LOG_E<Acc>; }

@@ -17,7 +17,10 @@ fn of_every_op(b: &Backend) -> Result<()> {
             (8, 1),
             (16, 1),
             (2, 7),
+            (9, 3),
             (19, 8),
+            (22, 2),
+            (29, 3),
             (32, 5),
             (33, 4),
         ] {
@@ -33,8 +36,12 @@ fn of_every_op(b: &Backend) -> Result<()> {
             (loss.logits, loss.targets) = (Input::new(xs.clone(), dtype), Input::new(ids, U8));
             (loss.options.class_dim, loss.options.ignore_index) = (Some(1), Some(255));
             failures.note(b.check(&loss));
+            loss.options.label_smoothing = Some(0.1);
+            failures.note(b.check(&loss));
 
             draw.sprinkle(&mut xs, 0.3, -INF);
+            (loss.logits, loss.options.label_smoothing) = (Input::new(xs.clone(), dtype), None);
+            failures.note(b.check(&loss));
             for output_dtype in [None, Some(wide(dtype))] {
                 let case = SoftmaxCase {
                     dim: Some(1),
