@@ -64,6 +64,17 @@ template <class T, int N> struct Pack {
         return pack;
     }
 
+    // From N single elements, of 16 or 32 bits.
+    static FUSED_INLINE Pack join(const Pack<T, 1>* singles) {
+        Pack pack;
+        FUSED_UNROLL
+        for (int w = 0; w < WORDS; ++w) {
+            if constexpr (sizeof(T) == 4) pack.words[w] = singles[w].words[0];
+            else pack.words[w] = __byte_perm(singles[2 * w].words[0], singles[2 * w + 1].words[0], 0x5410);
+        }
+        return pack;
+    }
+
     FUSED_INLINE Bits bits(int i) const {
         if constexpr (sizeof(T) == 8) return words[2 * i] | u64(words[2 * i + 1]) << 32;
         else return Bits(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));

@@ -264,12 +264,7 @@ template <class T, bool Prefetch256 = false> struct RowView {
         if constexpr (First + 1 < Map::U) {
             if (map.present(First + 1)) gather<First + 1>(fragment, map, First == 0 ? address<1>(map.col(1)) : from);
         }
-        FUSED_UNROLL
-        for (int w = 0; w < Pack<T, Map::N>::WORDS; ++w) {
-            u32& word = fragment.packs[First].words[w];
-            if constexpr (sizeof(T) == 4) word = elements[w].words[0];
-            else word = __byte_perm(elements[2 * w].words[0], elements[2 * w + 1].words[0], 0x5410);
-        }
+        fragment.packs[First] = Pack<T, Map::N>::join(elements);
     }
 
     template <class Map, class F> FUSED_INLINE void scatter(const Map& map, F pack_at) const {
