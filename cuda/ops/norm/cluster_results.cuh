@@ -51,11 +51,12 @@ template <bool Gradient> struct ClusterResults {
         }
         __syncthreads();
 
+        // The first thread waits even if the block owns no row: a barrier must be waited for before it is used again.
+        if (threadIdx.x == 0 || threadIdx.x < arriving) to_owner.wait_for_states(parity);
         // A thread for each row of this block and each block to send it to.
         FUSED_ROLLED
         for (u32 nth = threadIdx.x; nth < arriving; nth += blockDim.x) {
             const u32 block = nth % blocks, start = nth - block, row = start + own;
-            to_owner.wait_for_states(parity);
             RowSums<Gradient> total = {};
             _Pragma("unroll 4")
             for (u32 other = 0; other < blocks; ++other) total += messages[start + other].sums;
