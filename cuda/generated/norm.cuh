@@ -8,7 +8,7 @@ enum {
     PARAMETER = 7, STATISTICS = 8, RESIDUAL = 9, SUM = 10, STATISTICS_OUT = 11,
     GRAD_WEIGHT = 12, GRAD_BIAS = 13
 };
-enum { STATISTICS_VALUES = 3, COLUMN_PACK = 4, COLUMN_GROUPS = 64, CLUSTER_BYTES = 5392, WITH_TWO_PASSES = 1 };
+enum { STATISTICS_VALUES = 3, COLUMN_PACK = 4, WITH_TWO_PASSES = 1, WITH_INDEX = 2 };
 template <class Acc> struct alignas(8) Blocking {
     i64 col_strides[10];
     i64 loop_strides[10];
@@ -20,10 +20,20 @@ template <class Acc> struct alignas(8) Blocking {
     u32 chunk_threads_log2;
     u32 plane_chunks;
     u32 group_cols;
+    i64 matrix_groups;
+    u32 block_groups;
+    u32 block_cols;
+    u32 matrix_strips;
+    u32 strip_tiles;
+    u32 block_tiles;
     u32 group_reciprocal;
-    u32 matrix_blocks;
+    u32 down_reciprocal;
+    u32 splits_reciprocal;
     u32 by_group;
-    u32 paired;
+    u32 alignment;
+    u32 results_offset;
+    u32 sums_offset;
+    u32 messages_offset;
     u32 stages;
     Acc share;
     u64 share_bits;
@@ -40,5 +50,5 @@ template <class Acc> struct alignas(8) Options {
     Blocking<Acc> blocking;
 };
 template <class Acc> using Params = ParamsOf<14, Options<Acc>>;
-static_assert(sizeof(Params<f32>) == 2208 && sizeof(Params<f64>) == 2232);
+static_assert(sizeof(Params<f32>) == 2256 && sizeof(Params<f64>) == 2272);
 }  // namespace fused::norm

@@ -5,7 +5,7 @@ enum {
     PARAMETER = 7, STATISTICS = 8, RESIDUAL = 9, SUM = 10, STATISTICS_OUT = 11,
     GRAD_WEIGHT = 12, GRAD_BIAS = 13
 };
-enum { STATISTICS_VALUES = 3, COLUMN_PACK = 4, COLUMN_GROUPS = 64, CLUSTER_BYTES = 5392, WITH_TWO_PASSES = 1 };
+enum { STATISTICS_VALUES = 3, COLUMN_PACK = 4, WITH_TWO_PASSES = 1, WITH_INDEX = 2 };
 struct alignas(8) Blocking {
     long col_strides[10];
     long loop_strides[10];
@@ -17,10 +17,20 @@ struct alignas(8) Blocking {
     uint chunk_threads_log2;
     uint plane_chunks;
     uint group_cols;
+    long matrix_groups;
+    uint block_groups;
+    uint block_cols;
+    uint matrix_strips;
+    uint strip_tiles;
+    uint block_tiles;
     uint group_reciprocal;
-    uint matrix_blocks;
+    uint down_reciprocal;
+    uint splits_reciprocal;
     uint by_group;
-    uint paired;
+    uint alignment;
+    uint results_offset;
+    uint sums_offset;
+    uint messages_offset;
     uint stages;
     float share;
     ulong share_bits;
@@ -42,7 +52,7 @@ struct alignas(8) Params {
     Operand operands[16];
     Options options;
 };
-static_assert(sizeof(Params) == 2208, "the host disagrees on the size");
+static_assert(sizeof(Params) == 2256, "the host disagrees on the size");
 }  // namespace fused
 #define FUSED_PARAMETERS \
     device uchar* x_buffer [[buffer(0)]], device uchar* out_buffer [[buffer(1)]], \

@@ -84,6 +84,7 @@ impl Strategy {
             block_partials: 3,
             subrow_segments: 0,
             held_bytes: 1024,
+            iteration_waves: 0,
             max_held_bytes: 0,
             ..one_block_of(64)
         };

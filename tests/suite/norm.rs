@@ -23,6 +23,8 @@ on_every_backend!(
     values_whose_squares_overflow,
     parameter_gradients_over_a_million_rows,
     every_width,
+    positions_that_are_not_aligned,
+    channels_whose_means_drift,
     the_shapes_of_models,
     rows_that_no_cluster_holds,
     parameters_that_broadcast,
@@ -33,11 +35,12 @@ on_every_backend!(
 );
 
 /// One shape for each of the ways in which a GPU lays its threads over a norm.
-const LAYOUTS: [(NormKind, &[usize], usize); 9] = [
+const LAYOUTS: [(NormKind, &[usize], usize); 10] = [
     (Layer, &[37, 200], 1),
     (Rms, &[5, 1001], 1),
     (Layer, &[3, 2501], 1),
     (Layer, &[2, 70, 36], 1),
+    (Layer, &[2, 72, 49], 1),
     (Group(4), &[3, 12, 10, 8], 1),
     (Group(4), &[3, 50, 40], 2),
     (Batch, &[6, 5, 7, 7], 1),
@@ -165,6 +168,38 @@ fn every_width(b: &Backend) -> Result<()> {
         b.planned()
             .check(&NormCase::new(draw, kind, &[3, widths[index]], 1, dtype))
     })
+}
+
+/// A vector load then takes in other channels, or what lies between the rows of a view.
+fn positions_that_are_not_aligned(b: &Backend) -> Result<()> {
+    let widths = [49, 197, 9, 30, 63, 67, 100, 131, 196, 301];
+    b.each_of(6 * b.size(widths.len(), 2), &|index| {
+        let draw = &mut Draw::new(b, index as u64);
+        let (width, dtype) = (widths[index / 6], [F32, BF16, F16][index % 3]);
+        let dims = [draw.between(1, 3), 8 * draw.between(1, 12), width];
+        let kind = draw.one_of(&[Layer, Rms]);
+        let mut case = NormCase::new(draw, kind, &dims, 1, dtype);
+        if index % 2 == 0 {
+            return b.check(&case);
+        }
+        case.xs = case.xs.viewed(View::offset(8).padded(2, 8));
+        b.check(&case.silu())
+    })
+}
+
+/// The blocks that share a channel then sum around different pivots.
+fn channels_whose_means_drift(b: &Backend) -> Result<()> {
+    let (draw, len) = (&mut Draw::new(b, 0), b.size(3000, 200));
+    for (kind, dims) in [(Batch, [1, len, 72]), (Group(4), [2, len, 40])] {
+        let mut case = NormCase::new(draw, kind, &dims, 2, F32);
+        for (at, x) in case.xs.array.values.iter_mut().enumerate() {
+            let (position, channel) = (at / dims[2], at % dims[2]);
+            *x = (*x * 8.0).round() + (position / 50 * (channel % 3) * 100) as f64;
+        }
+        b.check(&case)?;
+        b.check(&case.silu())?;
+    }
+    Ok(())
 }
 
 /// Large enough for clusters, for loops over rows, and for several launches.

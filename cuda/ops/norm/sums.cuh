@@ -155,14 +155,20 @@ FUSED_INLINE void wait_for_first_fold(const Params<f32>& params) {
     else wait_for_copies();
 }
 
-// A block's place in a grid of `planes` or `columns`. A launch that does not fold goes in reverse, to start with what
-// is still in L2.
+// Every other launch over the same rows goes in reverse, to start with what is still in L2.
+FUSED_INLINE bool is_reversed(const Params<f32>& params) {
+    const Phases& phases = params.geometry.phases;
+    const bool is_third = !phases.fold && params.has(GRAD_OUT) && is_activated(params.options);
+    return phases.gather && !is_third;
+}
+
+// A block's place in a grid of `planes` or `columns`.
 struct BlockIndex {
     u32 x, split;
 
     FUSED_INLINE explicit BlockIndex(const Params<f32>& params)
         : x(blockIdx.x), split(blockIdx.z * gridDim.y + blockIdx.y) {
-        if (!params.geometry.phases.fold) x = gridDim.x - 1 - x, split = params.options.blocking.splits - 1 - split;
+        if (is_reversed(params)) x = gridDim.x - 1 - x, split = params.options.blocking.splits - 1 - split;
     }
 };
 

@@ -83,7 +83,7 @@ impl Planner<'_> {
             _ => 1,
         };
         Plan {
-            iterations: iterations.min(waves / tuning.iteration_waves).max(1),
+            iterations: iterations.min(waves / tuning.iteration_waves.max(1)).max(1),
             // The rows of a warp share out the lanes that are left over.
             group: RowGroup {
                 threads_per_row: WARP / (WARP / threads_per_row).max(1),

@@ -48,13 +48,12 @@ kernel! {
     }
     constants {
         STATISTICS_VALUES = 3,
-        /// In CUDA's `columns`: a thread's adjacent columns, and the most groups of columns in a block.
+        /// In CUDA's `columns`: a thread's adjacent columns.
         COLUMN_PACK = 4,
-        COLUMN_GROUPS = 64,
-        /// The shared memory that a block of `columns` needs in a cluster.
-        CLUSTER_BYTES = 5392,
-        /// In CUDA's `rows_gradient`: no cluster holds a row, so an earlier launch takes its sums.
+        /// In CUDA's `rows_gradient` and `columns`: no cluster holds a row, so it is read again for the store.
         WITH_TWO_PASSES = 1,
+        /// In CUDA's `columns`: the parameters go with the loop's index, as a layer norm's do.
+        WITH_INDEX = 2,
     }
     options {
         /// The mean is 0, and the variance is the mean square.

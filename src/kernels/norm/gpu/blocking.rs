@@ -40,15 +40,30 @@ fields! {
         /// In `planes`: the threads that take a chunk of a plane together, and a plane's chunks.
         chunk_threads_log2: u32,
         plane_chunks: u32,
-        /// In `columns`: the adjacent columns that share their statistics, `2^24` over that rounded up,
-        /// and the blocks across a matrix.
+        /// In `columns`: the adjacent columns that share their statistics, and the groups of them in a
+        /// matrix and in a block.
         group_cols: u32,
+        matrix_groups: usize,
+        block_groups: u32,
+        /// In `columns`: the width of a strip, and the strips across a matrix.
+        block_cols: u32,
+        matrix_strips: u32,
+        /// In `columns`: the tiles down a strip, and how many of them a block takes in turn.
+        strip_tiles: u32,
+        block_tiles: u32,
+        /// In `columns`: the reciprocals of `group_cols`, of the threads down a tile, and of `splits`.
         group_reciprocal: u32,
-        matrix_blocks: u32,
+        down_reciprocal: u32,
+        splits_reciprocal: u32,
         /// In `columns`: whether the parameters go with the groups, not the columns.
         by_group: bool,
-        /// In `columns`: whether two threads' packs of halves are one aligned vector.
-        paired: bool,
+        /// In `columns`: the elements of one aligned load, which is a pack, or two threads' packs of halves.
+        alignment: u32,
+        /// In `columns`: where each part of shared memory starts, in units of 16 bytes. The parameters come
+        /// first, and the cache last.
+        results_offset: u32,
+        sums_offset: u32,
+        messages_offset: u32,
         /// In `rows_gradient`: the rows that a thread has room for in shared memory.
         stages: u32,
         /// `1 / count`, as an accumulator and as the bits of an f64.
@@ -113,10 +128,15 @@ pub fn set_rows(gpu: &mut Launcher, mut outer: Vec<Axis>, run: &Axis) -> Result<
     Ok(Some(sets as u32))
 }
 
+/// With it, a kernel divides small numbers by one multiplication and a shift by 24.
+pub fn reciprocal(divisor: usize) -> u32 {
+    (1usize << 24).div_ceil(divisor) as u32
+}
+
 /// How many threads lie along a row, or in `columns` across them, and how many such groups a block has.
 pub fn set_threads(gpu: &mut Launcher, threads: usize, groups: usize) {
     gpu.geometry.threads_per_row = threads as u32;
-    gpu.geometry.threads_reciprocal = (1usize << 24).div_ceil(threads) as u32;
+    gpu.geometry.threads_reciprocal = reciprocal(threads);
     gpu.geometry.rows_per_block = groups as u32;
 }
 
