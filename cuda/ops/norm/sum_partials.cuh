@@ -9,7 +9,7 @@ namespace fused::norm {
 // The totals go to the next launch if there is one, and are otherwise the gradients of the weight and then the bias.
 template <class T, class, OptionSet> struct SumPartials {
     using Args = Params<f32>;
-    static constexpr int BLOCKS = 1;
+    static constexpr int BLOCKS = 1, BATCH = 16;
 
     const Args& params;
 
@@ -20,11 +20,18 @@ template <class T, class, OptionSet> struct SumPartials {
         const u64 col = u64(blockIdx.x) * cols + own;
         f64 sum = 0;
         wait_for_inputs();
-        if (col < geometry.rows) {
-            const T* const column = data<T>(params.partials_in) + col;
-            _Pragma("unroll 8")
-            for (i64 nth = threadIdx.x / cols; nth < geometry.cols; nth += blockDim.x / cols)
-                sum += column[nth * geometry.rows];
+        const u32 down = blockDim.x >> geometry.adjacent_rows_log2, count = col < geometry.rows ? geometry.cols : 0;
+        FUSED_ROLLED
+        for (u32 first = threadIdx.x >> geometry.adjacent_rows_log2; first < count; first += BATCH * down) {
+            // All loads are issued before any is added, so that they overlap.
+            T terms[BATCH];
+            FUSED_UNROLL
+            for (u32 u = 0; u < BATCH; ++u) {
+                const u32 nth = first + u * down;
+                terms[u] = nth < count ? data<T>(params.partials_in)[nth * geometry.rows + col] : 0;
+            }
+            FUSED_UNROLL
+            for (const T term : terms) sum += term;
         }
         for (int distance = cols; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
         by_warp[threadIdx.x / 32][threadIdx.x % 32] = sum;
