@@ -138,13 +138,11 @@ table! {
     cluster_block: 256,
     /// Rows get more threads than they need, until each multiprocessor has this many.
     spread_threads: 128,
-    /// The strips of columns that a block takes in turn, to write fewer partial gradients. The memory is faster with few.
+    /// A block takes this many strips of columns, to write fewer partial gradients. The memory is faster with few.
     max_iterations: 4,
     /// The same for the tiles of a strip that is read twice.
     max_tiles: 2,
-    /// The columns of such a strip. Whole rows are best for the memory, but each column has partial sums.
-    two_pass_cols: 128,
-    /// Copies of under 16 bytes pass through L1, which has what shared memory leaves. So their blocks hold at most this.
+    /// Copies of under 16 bytes pass through L1, which is the memory that blocks leave. They hold at most this.
     narrow_copy_bytes: 170_000,
 }
 

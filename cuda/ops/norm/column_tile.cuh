@@ -90,7 +90,7 @@ template <class T, int N, int Inputs, bool Edges> struct ColumnTile {
         }
     }
 
-    // Calls `visit(step, x, upstream gradient)` with each of the thread's packs. With one input, both are x.
+    // Calls `visit(step, x, upstream gradient)` with each of the thread's packs. In a forward pass, both are x.
     template <int Unroll, class F> FUSED_INLINE void for_each(F visit) const {
         _Pragma("unroll Unroll")
         for (int step = 0; step < steps; ++step) visit(step, cache[Inputs * step], cache[Inputs * step + Inputs - 1]);

@@ -110,8 +110,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         FUSED_ROLLED
         for (int attempt = 1;; ++attempt) {
             FUSED_UNROLL
-            for (int i = 0; i < N; ++i)
-                shifts[i] = attempt > 1 ? group_shifts[group_at(i)] : Shift::none();
+            for (int i = 0; i < N; ++i) shifts[i] = attempt > 1 ? group_shifts[group_at(i)] : Shift::none();
             Sums sums;
             if (Gradient && !is_activated(options)) {
                 sums = sum<Sums, Gradient>([&](Sums& to, int i, f32 x, f32 g, Affine<f32> of_index) {
@@ -183,6 +182,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         if (TWO_PASSES) block_sum(own, [&](TwoSums sums) { parameter_sums += sums; });
     }
 
+    // For the gradients of the thread's parameter.
     FUSED_INLINE void save_sums() const {
         Affine<f32> sums = {parameter_sums.at[1], parameter_sums.at[0]};
         if (HELD && !is_activated(options)) {
@@ -231,7 +231,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         const Phases& phases = geometry.phases;
         const f32 first = first_element[0];
         wait_for_first_fold(params);
-        // Then the first fold needs only what the warp itself has copied.
+        // A held tile's first fold needs only what the warp itself has copied.
         if (HELD) __syncwarp();
         else __syncthreads();
 
@@ -252,7 +252,7 @@ template <class T, class Map, OptionSet With, bool Gradient> struct Columns {
         store();
     }
 
-    // Several tiles, so that there are fewer partial sums.
+    // The block's tiles of it. With several, there are fewer partial sums.
     FUSED_INLINE void take_strip(u32 strip, bool is_first) {
         const u32 first = TWO_PASSES ? block.split * blocking.block_tiles : block.split;
         const u32 count = TWO_PASSES ? min(blocking.strip_tiles - first, blocking.block_tiles) : 1;

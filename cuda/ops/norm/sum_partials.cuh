@@ -9,7 +9,7 @@ namespace fused::norm {
 // The totals go to the next launch if there is one, and are otherwise the gradients of the weight and then the bias.
 template <class T, class, OptionSet> struct SumPartials {
     using Args = Params<f32>;
-    static constexpr int BLOCKS = 1, BATCH = 16;
+    static constexpr int BLOCKS = 1, BATCH = 8;
 
     const Args& params;
 
@@ -21,15 +21,15 @@ template <class T, class, OptionSet> struct SumPartials {
         f64 sum = 0;
         wait_for_inputs();
         const u32 down = blockDim.x >> geometry.adjacent_rows_log2, count = col < geometry.rows ? geometry.cols : 0;
+        u32 first = threadIdx.x >> geometry.adjacent_rows_log2;
+        u64 from = u64(data<T>(params.partials_in) + first * geometry.rows + col);
         FUSED_ROLLED
-        for (u32 first = threadIdx.x >> geometry.adjacent_rows_log2; first < count; first += BATCH * down) {
+        for (; first < count; first += BATCH * down) {
             // All loads are issued before any is added, so that they overlap.
             T terms[BATCH];
             FUSED_UNROLL
-            for (u32 u = 0; u < BATCH; ++u) {
-                const u32 nth = first + u * down;
-                terms[u] = nth < count ? data<T>(params.partials_in)[nth * geometry.rows + col] : 0;
-            }
+            for (u32 u = 0; u < BATCH; ++u, from = add_bytes(from, i64(down * geometry.rows * sizeof(T))))
+                terms[u] = first + u * down < count ? *global_ptr<T>(from) : 0;
             FUSED_UNROLL
             for (const T term : terms) sum += term;
         }

@@ -278,8 +278,9 @@ impl Options {
         let cols = (values / limits.processors)
             .next_power_of_two()
             .clamp(8, WARP);
+        // A thread has up to eight loads in flight.
         let threads =
-            (count.div_ceil(4).next_power_of_two() * cols).clamp(WARP, limits.block_threads);
+            (count.div_ceil(8).next_power_of_two() * cols).clamp(WARP, limits.block_threads);
         let earlier = std::mem::take(&mut gpu.geometry);
         gpu.geometry.rows = values as u64;
         gpu.geometry.cols = count;

@@ -6,7 +6,7 @@ use crate::gpu::Launcher;
 use crate::gpu::entry::Variant;
 use crate::gpu::plan::{Limits, SECTOR_BYTES, WARP};
 use crate::job::{OUT, X};
-use crate::kernels::norm::{COLUMN_PACK, GRAD_OUT, WITH_INDEX, WITH_TWO_PASSES};
+use crate::kernels::norm::{COLUMN_PACK, GRAD_OUT, WITH_INDEX};
 
 /// A thread adds up at most this many values one after another, which bounds the rounding error.
 const THREAD_VALUES: usize = 64;
@@ -82,18 +82,15 @@ impl Strips {
                 split,
             }
         };
-        let strips = if loads.variant.options == WITH_TWO_PASSES {
-            at_most(gpu.tuning.two_pass_cols.clamp(1, WARP * loads.pack()))
-        } else {
-            // A store to part of a sector is slow, and wider strips have fewer. A gradient has no room for those.
-            let is_wide = row_alignment < sector && !gpu.job.has(GRAD_OUT);
-            let widest = (STRIP_COLS << usize::from(is_wide)).min(WARP * loads.pack());
-            // A narrower strip that a cluster holds is faster than a second read, until its rows' parameters outweigh them.
-            let narrowest = STRIP_COLS / if matrices.by_index() { 2 } else { 4 };
-            let widths = [widest, widest / 2, narrowest.min(widest / 2)];
-            let held = widths.into_iter().map(at_most).find(|it| it.split.holds);
-            held.unwrap_or_else(|| at_most(widest))
-        };
+        // A store to part of a sector is slow, and wider strips have fewer. A gradient has no room for those.
+        let is_wide = row_alignment < sector && !gpu.job.has(GRAD_OUT);
+        let widest = (STRIP_COLS << usize::from(is_wide)).min(WARP * loads.pack());
+        // A narrower strip that a cluster holds is faster than a second read, unless its rows' parameters
+        // would outweigh them.
+        let narrowest = STRIP_COLS / if matrices.by_index() { 2 } else { 4 };
+        let widths = [widest, widest / 2, narrowest.min(widest / 2)];
+        let held = widths.into_iter().map(at_most).find(|it| it.split.holds);
+        let strips = held.unwrap_or_else(|| at_most(widest));
         let is_mostly_edges = 2 * strips.across * loads.pack() > 3 * strips.cols;
         (strips.count <= i32::MAX as usize && !is_mostly_edges).then_some(strips)
     }
