@@ -62,13 +62,13 @@ impl Options {
             shared_bytes = shared_bytes.max(limits.shared_bytes / (resident + 1) + 1024);
         }
 
-        // A block takes several tiles, so that there are fewer partial sums: of several strips if those go
-        // with the index, and otherwise of one.
+        // A block takes several tiles, so that there are fewer partial gradients: of several strips if those
+        // go with the index, and otherwise of one.
         let wave = limits.processors * (limits.shared_bytes / shared_bytes);
         let tiles = strips.count * strips.split.blocks / (wave * tuning.iteration_waves).max(1);
         let (block_strips, block_tiles) = match (by_index, job.has(PARAMETER)) {
             (true, true) => (tiles.min(tuning.max_iterations).max(1), 1),
-            (false, _) if !strips.split.holds => (1, tiles.min(tuning.max_tiles).max(1)),
+            (false, true) if !strips.split.holds => (1, tiles.min(tuning.max_tiles).max(1)),
             _ => (1, 1),
         };
         let blocks = strips.count.div_ceil(block_strips);
