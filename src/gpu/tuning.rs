@@ -142,7 +142,8 @@ table! {
     max_iterations: 4,
     /// The same for the tiles of a strip that is read twice.
     max_tiles: 2,
-    /// Copies of under 16 bytes pass through L1, which is the memory that blocks leave. They hold at most this.
+    /// Copies of under 16 bytes pass through L1, which shrinks as shared memory grows. So with those, the blocks
+    /// of one multiprocessor hold at most this much.
     narrow_copy_bytes: 170_000,
 }
 

@@ -128,7 +128,7 @@ pub fn set_rows(gpu: &mut Launcher, mut outer: Vec<Axis>, run: &Axis) -> Result<
     Ok(Some(sets as u32))
 }
 
-/// With it, a kernel divides small numbers by one multiplication and a shift by 24.
+/// `2^24 / divisor`, rounded up. With it, a kernel divides small numbers by a multiplication and a shift.
 pub fn reciprocal(divisor: usize) -> u32 {
     (1usize << 24).div_ceil(divisor) as u32
 }

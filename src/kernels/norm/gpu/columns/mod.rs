@@ -57,7 +57,7 @@ impl Options {
             return Ok(false);
         }
         if tile.loads.bytes() < 16 {
-            // A block asks for so much that no further one fits the multiprocessor.
+            // To leave room for L1, a block asks for a little more than would let a further one fit.
             let resident = (tuning.narrow_copy_bytes / tile.cached_bytes).max(1);
             shared_bytes = shared_bytes.max(limits.shared_bytes / (resident + 1) + 1024);
         }
